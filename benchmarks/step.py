@@ -24,7 +24,7 @@ from layouts import LAYOUTS
 from torch.distributed.tensor import DTensor
 from workloads import WORKLOADS, Workload
 
-from fsdpkit.cli.cpu_products import products_in_fp32
+from fsdpkit.demo.cpu_products import products_in_fp32
 
 RANKS = 2
 WARM_UP = 3

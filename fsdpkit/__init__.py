@@ -8,23 +8,23 @@ from fsdpkit.errors import FsdpkitError
 if TYPE_CHECKING:
     from fsdpkit import recipes
     from fsdpkit.planner.interface import make_plan
+    from fsdpkit.runtime.checkpoint.export import export
+    from fsdpkit.runtime.checkpoint.state_dicts import full_state_dict
+    from fsdpkit.runtime.checkpoint.training_state import load, save
     from fsdpkit.runtime.description import describe
-    from fsdpkit.runtime.saving.checkpoint import load, save
-    from fsdpkit.runtime.saving.export import export
-    from fsdpkit.runtime.sharded_model import computing
-    from fsdpkit.runtime.state import full_state_dict
+    from fsdpkit.runtime.fsdp.model import computing
 
 __all__ = ["FsdpkitError", "computing", "describe", "export", "full_state_dict", "load", "make_plan", "recipes", "save"]
 
 # Imported on first use, so that `import fsdpkit` does not import torch.
 _HOMES = {
-    "computing": "fsdpkit.runtime.sharded_model",
+    "computing": "fsdpkit.runtime.fsdp.model",
     "describe": "fsdpkit.runtime.description",
-    "export": "fsdpkit.runtime.saving.export",
-    "full_state_dict": "fsdpkit.runtime.state",
-    "load": "fsdpkit.runtime.saving.checkpoint",
+    "export": "fsdpkit.runtime.checkpoint.export",
+    "full_state_dict": "fsdpkit.runtime.checkpoint.state_dicts",
+    "load": "fsdpkit.runtime.checkpoint.training_state",
     "make_plan": "fsdpkit.planner.interface",
-    "save": "fsdpkit.runtime.saving.checkpoint",
+    "save": "fsdpkit.runtime.checkpoint.training_state",
 }
 
 

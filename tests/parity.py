@@ -11,10 +11,10 @@ from torch.distributed.tensor import DTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from fsdpkit import recipes
-from fsdpkit.runtime.autocast import DTYPES
-from fsdpkit.runtime.nested import map_tensors
-from fsdpkit.runtime.ranks import default_device
-from fsdpkit.runtime.shards import gather_whole
+from fsdpkit.runtime.common.autocast import DTYPES
+from fsdpkit.runtime.common.nested import map_tensors
+from fsdpkit.runtime.distributed.ranks import default_device
+from fsdpkit.runtime.fsdp.shards import gather_whole
 
 # Every block and layer is a unit, released as soon as it can be: what a huge model goes through.
 TIGHT = {"unit_bytes": 0, "idle_bytes": 0}

@@ -5,9 +5,9 @@ import torch
 
 import fsdpkit
 from fsdpkit import recipes
-from tests import test_unchanged_models as awkward
 from tests.models import CASES
 from tests.parity import LAYOUTS, TIGHT, assert_same_weights, assert_trains_alike, batches, pair
+from tests.runtime import test_unchanged_models as awkward
 
 pytestmark = pytest.mark.gpu
 on_one_rank_and_two = pytest.mark.parametrize("_", [pytest.param(n, marks=pytest.mark.ranks(n)) for n in (1, 2)])
@@ -65,7 +65,7 @@ def test_a_step_needs_less_memory_than_the_plain_model():
 def test_lightning_16_mixed_validates_in_inference_mode_and_then_trains():
     import lightning.pytorch as pl
 
-    from tests.test_lightning import classifier_class, loader
+    from tests.integrations.test_lightning import classifier_class, loader
 
     model = classifier_class("lightning.pytorch")()
     trainer = pl.Trainer(
@@ -84,7 +84,7 @@ def test_lightning_16_mixed_validates_in_inference_mode_and_then_trains():
 @pytest.mark.ranks(1)
 @pytest.mark.parametrize("precision", ["fp16", "bf16"])
 def test_accelerate(precision):
-    from tests.test_accelerate import new_accelerator, run_epoch, script_objects
+    from tests.integrations.test_accelerate import new_accelerator, run_epoch, script_objects
 
     accelerator = new_accelerator(mixed_precision=precision)
     prepared = accelerator.prepare(*script_objects())

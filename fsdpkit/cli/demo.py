@@ -10,8 +10,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    from fsdpkit.cli.demo_run import run_demo
     from fsdpkit.cli.demo_tools import show_check, show_plan
+    from fsdpkit.demo.training import run_demo
 
     if status := run_demo(options.steps):
         return status

@@ -1,12 +1,12 @@
 """The demo's other two parts: a fault that `check` finds, and a plan for the demo's model made large."""
 
 import sys
-from pathlib import Path
 
 from fsdpkit.check.analysis import check_source
 from fsdpkit.check.source import Source
 from fsdpkit.cli import plan_text
 from fsdpkit.cli.check_output import as_text
+from fsdpkit.demo import demo_model
 from fsdpkit.planner.interface import make_plan
 
 _SPLIT_BY_HAND = """\
@@ -33,5 +33,5 @@ def show_check() -> None:
 def show_plan() -> None:
     print(f"$ fsdpkit plan 'demo_model.py:{_LARGE_MODEL}' --gpus {_GPUS} --input '{_BATCH}'", flush=True)
     print("Trying layouts on virtual GPUs...", file=sys.stderr)
-    advice = make_plan(f"{Path(__file__).with_name('demo_model.py')}:{_LARGE_MODEL}", _GPUS, _BATCH)
+    advice = make_plan(f"{demo_model.__file__}:{_LARGE_MODEL}", _GPUS, _BATCH)
     plan_text.show(advice)

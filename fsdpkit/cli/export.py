@@ -13,7 +13,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    from fsdpkit.runtime.saving.export import export_checkpoint
+    from fsdpkit.runtime.checkpoint.export import export_checkpoint
 
     print(export_checkpoint(options.checkpoint, options.output, options.part))
     return 0

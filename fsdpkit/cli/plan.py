@@ -31,10 +31,10 @@ def run(options: argparse.Namespace) -> int:
     from rich.console import Console
 
     from fsdpkit.cli import plan_json, plan_page, plan_text
-    from fsdpkit.planner.search.asking import ask, question_about
+    from fsdpkit.planner.search.request import ask, request_about
 
     given = {name: value for name in ("precision", "parallelism") if (value := getattr(options, name))}
-    question = question_about(options.target, options.gpus, options.input, options.script_arguments, given)
+    request = request_about(options.target, options.gpus, options.input, options.script_arguments, given)
     for path in filter(None, (options.save, options.html)):
         if path.is_dir() or not path.parent.is_dir() or path.suffix == ".py":
             raise FsdpkitError(f"Cannot write to {path}. Give a file of its own, in a folder that exists.")
@@ -42,7 +42,7 @@ def run(options: argparse.Namespace) -> int:
     exit_on_signals()
     errors = Console(stderr=True, markup=False, highlight=False)
     with errors.status("Starting") as status:
-        advice = ask(question, status.update if errors.is_terminal else lambda text: print(text, file=sys.stderr))
+        advice = ask(request, status.update if errors.is_terminal else lambda text: print(text, file=sys.stderr))
     if options.format == "json":
         print(plan_json.render(advice))
     else:

@@ -22,17 +22,17 @@ from fsdpkit.errors import FsdpkitError, nearest
 from fsdpkit.plan.precision import Precision, agree
 from fsdpkit.planner.layout import Layout, choose_layout
 from fsdpkit.planner.preferences import Preferences
-from fsdpkit.runtime.copying import left_out_of_copies
-from fsdpkit.runtime.meeting import meet_other_ranks
-from fsdpkit.runtime.optimizers import adopt
-from fsdpkit.runtime.ranks import backend_for, launched_as, on_every_rank
-from fsdpkit.runtime.saving.folder import move_files
-from fsdpkit.runtime.sharded_model import computing
-from fsdpkit.runtime.split.model import find_split
-from fsdpkit.runtime.state import (
+from fsdpkit.runtime.checkpoint.folder import move_files
+from fsdpkit.runtime.checkpoint.state_dicts import (
     full_state_dict,
     gather_state,
 )
+from fsdpkit.runtime.distributed.barrier import meet_other_ranks
+from fsdpkit.runtime.distributed.ranks import backend_for, launched_as, on_every_rank
+from fsdpkit.runtime.fsdp.copying import left_out_of_copies
+from fsdpkit.runtime.fsdp.model import computing
+from fsdpkit.runtime.fsdp.optimizers import adopt
+from fsdpkit.runtime.placement.model import find_split
 from fsdpkit.structure.weights import find_ties
 
 _PRECISIONS: dict[str, Precision] = {"bf16": "bf16", "fp16": "fp16", "no": "fp32"}

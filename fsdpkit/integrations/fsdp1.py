@@ -9,7 +9,7 @@ from fsdpkit.errors import FsdpkitError
 from fsdpkit.planner.preferences import Preferences
 from fsdpkit.planner.sharding import choose_blocks
 from fsdpkit.runtime import torch_private
-from fsdpkit.runtime.autocast import DTYPES
+from fsdpkit.runtime.common.autocast import DTYPES
 from fsdpkit.runtime.refusals import refuse_wrapped
 from fsdpkit.structure.blocks import called_members
 from fsdpkit.structure.norms import is_norm

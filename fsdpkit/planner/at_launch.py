@@ -18,12 +18,18 @@ from fsdpkit.plan.estimate import Advice
 from fsdpkit.plan.precision import Precision
 from fsdpkit.planner.machines import training_bytes
 from fsdpkit.planner.preferences import Preferences
-from fsdpkit.planner.search import shipping
-from fsdpkit.planner.search.asking import Question, ask, own_search_path
-from fsdpkit.planner.search.subject import Arguments, Subject, cautious_step, training_step
-from fsdpkit.runtime.announcements import announce
-from fsdpkit.runtime.nested import as_arguments
-from fsdpkit.runtime.ranks import expected_ranks, join_ranks, launched_per_machine, on_every_rank, on_first_rank
+from fsdpkit.planner.search import serialization
+from fsdpkit.planner.search.request import Request, ask, own_search_path
+from fsdpkit.planner.search.workload import Arguments, Workload, cautious_step, training_step
+from fsdpkit.runtime.common.announcements import announce
+from fsdpkit.runtime.common.nested import as_arguments
+from fsdpkit.runtime.distributed.ranks import (
+    expected_ranks,
+    join_ranks,
+    launched_per_machine,
+    on_every_rank,
+    on_first_rank,
+)
 from fsdpkit.simulator.hardware import Cluster, Gpu, format_bytes
 
 
@@ -44,10 +50,10 @@ def is_undecided(preferences: Preferences) -> bool:
     return not preferences.shards or (preferences.example is not None and preferences.activation_checkpointing is None)
 
 
-def subject_of(model: nn.Module, example: Any, first_batch: Any = None) -> Subject | None:
+def workload_of(model: nn.Module, example: Any, first_batch: Any = None) -> Workload | None:
     """`first_batch` is what a loader gives, labels and all."""
     is_lightning = hasattr(model, "training_step") and hasattr(model, "configure_optimizers")
-    base = Subject(model, None, cautious_step, keeps_gradients=True)
+    base = Workload(model, None, cautious_step, keeps_gradients=True)
     if example is not None or (example := getattr(model, "example_input_array", None)) is not None:
         return replace(base, batch=as_arguments(example))
     if first_batch is None:
@@ -68,7 +74,7 @@ def _if_forward_takes(model: nn.Module, batch: Any) -> Arguments | None:
 
 
 def choose_on_every_rank(
-    subject: Subject | None,
+    workload: Workload | None,
     preferences: Preferences,
     precision: Precision,
     device: torch.device,
@@ -80,8 +86,8 @@ def choose_on_every_rank(
     per_machine = per_machine or launched_per_machine() or ranks
     machines, count = max(ranks // per_machine, 1), torch.cuda.device_count()
     others = [torch.device("cuda", index) for index in range(count) if index != device.index and ranks == 1]
-    reports = on_every_rank(lambda: subject and free_gpus(device, [device, *others]))
-    if subject is None or None in reports:
+    reports = on_every_rank(lambda: workload and free_gpus(device, [device, *others]))
+    if workload is None or None in reports:
         return None
     gpus = reports[0] or ()
     if ranks > 1:
@@ -92,7 +98,7 @@ def choose_on_every_rank(
     if "gloo" not in dist.get_backend_config() and preferences.cpu_offload is None:
         preferences = replace(preferences, cpu_offload=False)  # it needs collectives on the CPU
     cluster = Cluster(gpus, machines, machines * len(gpus))
-    choice = on_first_rank(lambda: choose(subject, preferences, precision, cluster, ranks))
+    choice = on_first_rank(lambda: choose(workload, preferences, precision, cluster, ranks))
     if choice.ranks:
         raise _too_many_processes(choice, ranks, machines)
     return choice
@@ -122,16 +128,18 @@ def free_gpus(own: torch.device, devices: Sequence[torch.device]) -> tuple[Gpu, 
     return tuple(gpus)
 
 
-def choose(subject: Subject, preferences: Preferences, precision: Precision, cluster: Cluster, ranks: int) -> Choice:
+def choose(workload: Workload, preferences: Preferences, precision: Precision, cluster: Cluster, ranks: int) -> Choice:
     """`ranks` is how many processes there are, or would be without a split."""
     fallback = {"parallelism": "shard"}
     try:
-        shipped = shipping.pack(replace(subject, preferences=replace(preferences, precision=precision, example=None)))
+        shipped = serialization.pack(
+            replace(workload, preferences=replace(preferences, precision=precision, example=None))
+        )
     except Exception as error:  # a model may hold anything
         return Choice(fallback, (f"Activations were not counted, since the model cannot be pickled ({error!r:.120}).",))
     announce("fsdpkit: choosing a layout on virtual GPUs...")
     try:
-        advice = ask(Question(cluster, shipped=shipped, search_path=own_search_path(), ranks=ranks, at_launch=True))
+        advice = ask(Request(cluster, shipped=shipped, search_path=own_search_path(), ranks=ranks, at_launch=True))
     except (FsdpkitError, OSError) as error:  # what is wrong with the recipe is said again when it is applied
         advice = Advice("unknown", remarks=(str(error),))
     if advice.verdict == "unknown":

@@ -6,7 +6,7 @@ from typing import Any
 
 from fsdpkit.errors import FsdpkitError
 from fsdpkit.plan.estimate import Advice
-from fsdpkit.planner.search.asking import Question, ask, cluster_of, own_search_path, question_about
+from fsdpkit.planner.search.request import Request, ask, cluster_of, own_search_path, request_about
 from fsdpkit.simulator.inputs import make_inputs, parse_input
 
 
@@ -19,16 +19,16 @@ def make_plan(
     """
     inputs = [inputs] if isinstance(inputs, str) else inputs
     if not hasattr(target, "parameters"):
-        return ask(question_about(str(target), str(gpus), inputs, arguments, options))
+        return ask(request_about(str(target), str(gpus), inputs, arguments, options))
     from fsdpkit.planner.preferences import Preferences
-    from fsdpkit.planner.search import shipping
-    from fsdpkit.planner.search.subject import Subject
-    from fsdpkit.runtime.nested import as_arguments
+    from fsdpkit.planner.search import serialization
+    from fsdpkit.planner.search.workload import Workload
+    from fsdpkit.runtime.common.nested import as_arguments
 
     preferences = Preferences(**options)
     example = getattr(target, "example_input_array", None) if preferences.example is None else preferences.example
     if example is None and not inputs:
         raise FsdpkitError("Activations depend on the batch. Give example=, or inputs such as 'float32[8,3,224,224]'.")
     batch = make_inputs(map(parse_input, inputs), "cpu") if inputs else as_arguments(example)
-    subject = Subject(target, batch, preferences=replace(preferences, example=None))
-    return ask(Question(cluster_of(str(gpus)), shipped=shipping.pack(subject), search_path=own_search_path()))
+    workload = Workload(target, batch, preferences=replace(preferences, example=None))
+    return ask(Request(cluster_of(str(gpus)), shipped=serialization.pack(workload), search_path=own_search_path()))

@@ -17,13 +17,13 @@ from fsdpkit.planner.preferences import Preferences
 from fsdpkit.planner.saved_plans import refuse_misfit
 from fsdpkit.planner.sharding import plan_sharding
 from fsdpkit.planner.split.plan import plan_split
-from fsdpkit.runtime.apply import apply_plan
-from fsdpkit.runtime.ranks import expected_ranks
+from fsdpkit.runtime.distributed.ranks import expected_ranks
+from fsdpkit.runtime.fsdp.apply import apply_plan
+from fsdpkit.runtime.fsdp.model import ShardedModel, find_sharded
+from fsdpkit.runtime.placement.apply import apply_split
+from fsdpkit.runtime.placement.devices import claim_devices
+from fsdpkit.runtime.placement.model import SplitModel, find_split
 from fsdpkit.runtime.refusals import refuse_wrapped
-from fsdpkit.runtime.sharded_model import ShardedModel, find_sharded
-from fsdpkit.runtime.split.apply import apply_split
-from fsdpkit.runtime.split.devices import claim_devices
-from fsdpkit.runtime.split.model import SplitModel, find_split
 
 Applied = ShardedModel | SplitModel
 _stand_ins: list[Callable[[nn.Module, Preferences], Preferences]] = []
@@ -64,10 +64,10 @@ def choose_layout(
     if preferences.plan is not None:
         refuse_misfit(preferences.plan, model, expected_ranks(), device)
     elif choice is None and device.type == "cuda" and at_launch.is_undecided(preferences):
-        subject = at_launch.subject_of(model, preferences.example, get_loader and peek(get_loader))
-        if subject or get_loader:  # with a loader, another rank may have a batch
+        workload = at_launch.workload_of(model, preferences.example, get_loader and peek(get_loader))
+        if workload or get_loader:  # with a loader, another rank may have a batch
             refuse_wrapped(model)
-            choice = at_launch.choose_on_every_rank(subject, preferences, precision, device, ranks_per_machine)
+            choice = at_launch.choose_on_every_rank(workload, preferences, precision, device, ranks_per_machine)
     elif choice is None and at_launch.is_undecided(preferences):
         refuse_wrapped(model)
         choice = at_launch.choose_on_cpus(model, preferences, device)

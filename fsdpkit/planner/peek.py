@@ -8,7 +8,7 @@ import numpy
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
-from fsdpkit.runtime.nested import find_tensors
+from fsdpkit.runtime.common.nested import find_tensors
 
 _MOST_BATCHES = 16
 

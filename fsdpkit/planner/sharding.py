@@ -11,7 +11,7 @@ from fsdpkit.plan.precision import Precision
 from fsdpkit.planner.machines import choose_shard_ranks
 from fsdpkit.planner.preferences import Preferences
 from fsdpkit.planner.units import is_replicated, pack_units
-from fsdpkit.runtime.ranks import expected_ranks, launched_per_machine
+from fsdpkit.runtime.distributed.ranks import expected_ranks, launched_per_machine
 from fsdpkit.runtime.refusals import refuse_unshardable
 from fsdpkit.structure.blocks import called_members, find_blocks
 from fsdpkit.structure.experts import find_experts

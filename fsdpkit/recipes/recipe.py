@@ -11,8 +11,8 @@ from fsdpkit.integrations import fsdp1
 from fsdpkit.integrations.lightning.undecided import UndecidedStrategy
 from fsdpkit.planner.layout import choose_layout
 from fsdpkit.planner.preferences import Preferences
-from fsdpkit.runtime.autocast import default_precision
-from fsdpkit.runtime.ranks import default_device
+from fsdpkit.runtime.common.autocast import default_precision
+from fsdpkit.runtime.distributed.ranks import default_device
 
 if TYPE_CHECKING:
     from accelerate import Accelerator

@@ -11,9 +11,9 @@ from torch import nn
 
 from fsdpkit.errors import FsdpkitError
 from fsdpkit.plan.decisions import MIB
-from fsdpkit.runtime.ranks import rank_and_count
-from fsdpkit.runtime.sharded_model import ShardedModel, find_sharded
-from fsdpkit.runtime.split.model import SplitModel, find_split
+from fsdpkit.runtime.distributed.ranks import rank_and_count
+from fsdpkit.runtime.fsdp.model import ShardedModel, find_sharded
+from fsdpkit.runtime.placement.model import SplitModel, find_split
 from fsdpkit.structure.norms import find_norms
 from fsdpkit.structure.paths import abbreviate
 from fsdpkit.structure.weights import find_ties

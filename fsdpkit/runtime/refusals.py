@@ -10,8 +10,8 @@ from torch.nn.parallel import DataParallel, DistributedDataParallel
 from torch.nn.parameter import is_lazy
 
 from fsdpkit.errors import FsdpkitError
-from fsdpkit.runtime.sharded_model import find_sharded
-from fsdpkit.runtime.split.model import find_split
+from fsdpkit.runtime.fsdp.model import find_sharded
+from fsdpkit.runtime.placement.model import find_split
 
 _WRAPPERS = {
     DistributedDataParallel: "DistributedDataParallel",

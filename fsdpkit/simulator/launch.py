@@ -18,7 +18,7 @@ import psutil
 
 from fsdpkit.simulator.outcome import Cause, Clue, Failure, Outcome
 from fsdpkit.simulator.settings import SCRATCH_VARIABLE, SETTINGS_FILE, SOCKET_FILE, Simulation
-from fsdpkit.simulator.switchboard import Switchboard
+from fsdpkit.simulator.supervisor import Supervisor
 
 _TICK_SECONDS = 0.02
 # How long no process may compute before a rank that has not joined is given up on.
@@ -60,7 +60,7 @@ class Job:
     def __init__(self, simulation: Simulation, scratch: Path) -> None:
         self.launched: list[subprocess.Popen[bytes]] = []
         self._simulation = simulation
-        self._switchboard = Switchboard(str(scratch / SOCKET_FILE), simulation)
+        self._switchboard = Supervisor(str(scratch / SOCKET_FILE), simulation)
         self._cpu_seconds, self._busy_at = 0.0, time.monotonic()
 
     def is_over(self) -> bool:

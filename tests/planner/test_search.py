@@ -10,7 +10,7 @@ import torch
 
 import fsdpkit
 from fsdpkit.cli.main import main
-from fsdpkit.planner.search.subject import own_optimizers
+from fsdpkit.planner.search.workload import own_optimizers
 from fsdpkit.simulator.outcome import Cause
 from tests.planner import subjects
 

@@ -6,7 +6,7 @@ from itertools import pairwise
 import pytest
 
 from fsdpkit.errors import FsdpkitError
-from fsdpkit.simulator.cuda.allocator import CachingAllocator
+from fsdpkit.simulator.cuda.memory.allocator import CachingAllocator
 from fsdpkit.simulator.hardware import GIB, MIB, lay_out, parse_gpus
 
 

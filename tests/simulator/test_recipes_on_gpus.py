@@ -35,7 +35,7 @@ def shared_folder(tmp_path):
 def test_lightning(precision):
     import lightning.pytorch as pl
 
-    from tests.test_lightning import classifier_class, loader
+    from tests.integrations.test_lightning import classifier_class, loader
 
     model = classifier_class("lightning.pytorch")()
     options = {"logger": False, "enable_checkpointing": False, "gradient_clip_val": 1.0, "sync_batchnorm": True}

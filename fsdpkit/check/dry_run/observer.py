@@ -1,7 +1,7 @@
 """Watch a simulated process for faults that raise no error. The simulator calls `observe` once torch is imported."""
 
 from fsdpkit.check.dry_run import (
-    births,
+    creation_sites,
     loops,
     passes,
     watch_numbers,
@@ -15,5 +15,13 @@ from fsdpkit.check.dry_run import (
 def observe() -> None:
     loops.shorten_libraries()
     # Hooks run in this order: `passes` keeps the record that the others read, and `watch_training` clears it.
-    for watcher in (births, passes, watch_ranks, watch_training, watch_wrappers, watch_precision, watch_numbers):
+    for watcher in (
+        creation_sites,
+        passes,
+        watch_ranks,
+        watch_training,
+        watch_wrappers,
+        watch_precision,
+        watch_numbers,
+    ):
         watcher.install()

@@ -12,7 +12,7 @@ from fsdpkit.check.dry_run.reports import ValuesWanted
 from fsdpkit.check.dry_run.watching import guarded, report
 from fsdpkit.check.engine.values import Call
 from fsdpkit.check.rules.dtype import CONSTANT_ROUNDED_AWAY, EXACT_UP_TO, lost_constant
-from fsdpkit.simulator.cuda.storages import real_values
+from fsdpkit.simulator.cuda.memory.storages import real_values
 from fsdpkit.simulator.process import link
 from fsdpkit.simulator.process.sites import is_users
 

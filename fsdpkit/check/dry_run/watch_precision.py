@@ -11,7 +11,7 @@ from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from fsdpkit.check.dry_run import births
+from fsdpkit.check.dry_run import creation_sites
 from fsdpkit.check.dry_run.loops import progress
 from fsdpkit.check.dry_run.watch_wrappers import has_fsdp1_shards
 from fsdpkit.check.dry_run.watching import guarded, held_by, here, report, uses_a_recipe
@@ -19,7 +19,7 @@ from fsdpkit.check.library.optimizers import ADAPTIVE
 from fsdpkit.check.rules.amp import UNSCALES_BY_HAND
 from fsdpkit.check.rules.dtype import ROUNDS_TO_ZERO_IN_FLOAT16
 from fsdpkit.check.rules.optimizer import SMALLEST_BFLOAT16_STEP
-from fsdpkit.simulator.cuda.storages import real_values
+from fsdpkit.simulator.cuda.memory.storages import real_values
 from fsdpkit.simulator.outcome import Site
 from fsdpkit.simulator.process.patching import around
 
@@ -78,7 +78,7 @@ def _check_settings(optimizer: Optimizer, group: dict[str, Any]) -> None:
             continue
         if is_adaptive and group["eps"] < ROUNDS_TO_ZERO_IN_FLOAT16:
             message = f"eps={group['eps']:g} is zero in float16, and a step has left infinities or NaNs in the weights."
-            report("adam-epsilon-in-half", message, births.sites_of(optimizer))
+            report("adam-epsilon-in-half", message, creation_sites.sites_of(optimizer))
         else:
             report("weights-not-finite", "After this step, float16 weights hold infinities or NaNs.")
     rate = float(group.get("max_lr", group.get("initial_lr", group.get("lr") or 0)))  # not that of a warm-up
@@ -86,7 +86,7 @@ def _check_settings(optimizer: Optimizer, group: dict[str, Any]) -> None:
     is_small = is_adaptive and 0 < rate < SMALLEST_BFLOAT16_STEP and not is_set_by_hand
     if is_small and any(parameter.dtype == torch.bfloat16 for parameter in trained):
         message = f"Steps of about lr={rate:g} are rounded away in these bfloat16 weights."
-        report("step-too-small-for-bfloat16", message, births.sites_of(optimizer))
+        report("step-too-small-for-bfloat16", message, creation_sites.sites_of(optimizer))
 
 
 def _note_autocast(module: nn.Module, _: Any) -> None:

@@ -14,12 +14,12 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.data import DistributedSampler
 
-from fsdpkit.check.dry_run import births, passes
+from fsdpkit.check.dry_run import creation_sites, passes
 from fsdpkit.check.dry_run.loops import progress
 from fsdpkit.check.dry_run.reports import Digest, Seen
 from fsdpkit.check.dry_run.watching import guarded, held_by, here, is_sharded, outside_modules, ranks, uses_a_recipe
 from fsdpkit.check.rules.averaging import EXCHANGES_BY_HAND
-from fsdpkit.simulator.cuda.storages import real_values
+from fsdpkit.simulator.cuda.memory.storages import real_values
 from fsdpkit.simulator.outcome import Site
 from fsdpkit.simulator.process import link
 from fsdpkit.simulator.process.patching import around, when_imported
@@ -77,12 +77,12 @@ def _compare_unwrapped(optimizer: Optimizer, parameters: list[Tensor], has_shard
     # Other tensors in an optimizer, such as an adversarial input, belong to one rank's data.
     trained = (each for each in parameters if isinstance(each, nn.Parameter) and each.grad is not None)
     for index, parameter in enumerate(itertools.islice(trained, _MOST_COMPARED)):
-        made = births.parameters[parameter].sites[:1] if parameter in births.parameters else ()
+        made = creation_sites.parameters[parameter].sites[:1] if parameter in creation_sites.parameters else ()
         message = (
             f"This optimizer trains a parameter{f', built at line {made[0].line},' if made else ''} that is under no "
             f"wrapper, and after step {progress.steps} the ranks hold different values of it."
         )
-        seen = Seen("parameter-not-averaged", message, (*births.sites_of(optimizer), *made), unless=unless)
+        seen = Seen("parameter-not-averaged", message, (*creation_sites.sites_of(optimizer), *made), unless=unless)
         _send((index, made, parameter.shape), parameter, seen)
 
 

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from fsdpkit.check.dry_run import births, passes
+from fsdpkit.check.dry_run import creation_sites, passes
 from fsdpkit.check.dry_run.loops import progress
 from fsdpkit.check.dry_run.watching import guarded, held_by, here, is_called_by_the_script, is_sharded, report
 from fsdpkit.simulator.outcome import Site
@@ -41,12 +41,12 @@ def _note_gradients(optimizer: Optimizer, *_: Any) -> None:
 @guarded()
 def _after_step(optimizer: Optimizer, *_: Any) -> None:
     """After the step, since Lightning runs the forward and backward passes inside it."""
-    if progress.steps > passes.STEPS_WATCHED or optimizer not in births.optimizers:
+    if progress.steps > passes.STEPS_WATCHED or optimizer not in creation_sites.optimizers:
         return
     called = dict(passes.called)
     passes.called.clear()
     _note_gradients(optimizer)
-    holders = {id(parameter): birth for each, birth in births.optimizers.items() for parameter in held_by(each)}
+    holders = {id(parameter): birth for each, birth in creation_sites.optimizers.items() for parameter in held_by(each)}
     used = {id(parameter): parameter for model in called for parameter in model.parameters()}
     _look_for_lost_ties()
     for model, layers in called.items():
@@ -56,7 +56,7 @@ def _after_step(optimizer: Optimizer, *_: Any) -> None:
     _look_for_replacements(optimizer, orphans, stale)
 
 
-def _look_for_strays(model: nn.Module, layers: set[nn.Module], holders: dict[int, births.Birth]) -> None:
+def _look_for_strays(model: nn.Module, layers: set[nn.Module], holders: dict[int, creation_sites.Birth]) -> None:
     """Leaving a layer out of the optimizer may be meant. Hiding it from the model, or adding it afterwards, is not."""
     registered = {id(parameter): parameter for parameter in model.parameters()}
     built = max((holders[key].order for key in registered if key in holders), default=None)
@@ -64,7 +64,7 @@ def _look_for_strays(model: nn.Module, layers: set[nn.Module], holders: dict[int
         return
     for layer in (model, *layers):
         for parameter in layer.parameters(recurse=False):
-            birth = births.parameters.get(parameter)
+            birth = creation_sites.parameters.get(parameter)
             if birth is None or not _has_gradient(parameter) or id(parameter) in holders:
                 continue
             if id(parameter) not in registered:
@@ -79,7 +79,7 @@ def _look_for_strays(model: nn.Module, layers: set[nn.Module], holders: dict[int
 
 def _look_for_replacements(optimizer: Optimizer, orphans: list[nn.Parameter], stale: list[Tensor]) -> None:
     """The model's gradients go to parameters that no optimizer holds, while this one holds others that get none."""
-    shapes, sites = {parameter.shape for parameter in stale}, births.sites_of(optimizer)
+    shapes, sites = {parameter.shape for parameter in stale}, creation_sites.sites_of(optimizer)
     if stale and any(is_sharded(each) and (each.shape in shapes or not _watch.had_gradients) for each in orphans):
         message = "This optimizer holds parameters that FSDP has replaced, so its steps do not change the model."
         report("fsdp-stale-optimizer", message, sites)

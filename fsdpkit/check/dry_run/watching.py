@@ -66,4 +66,4 @@ def is_sharded(parameter: Tensor) -> bool:
 
 
 def uses_a_recipe() -> bool:
-    return "fsdpkit.runtime.apply" in sys.modules
+    return "fsdpkit.runtime.fsdp.apply" in sys.modules

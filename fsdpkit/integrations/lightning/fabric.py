@@ -18,9 +18,9 @@ from fsdpkit.integrations.lightning.settings import (
 )
 from fsdpkit.planner.layout import choose_layout, find_applied
 from fsdpkit.planner.preferences import Preferences
-from fsdpkit.runtime.entry_points import pass_for_methods
-from fsdpkit.runtime.optimizers import adopt
-from fsdpkit.runtime.state import gather_shards, gather_state, settled_state_dict
+from fsdpkit.runtime.checkpoint.state_dicts import gather_shards, gather_state, settled_state_dict
+from fsdpkit.runtime.common.entry_points import pass_for_methods
+from fsdpkit.runtime.fsdp.optimizers import adopt
 
 if TYPE_CHECKING:
     _Base = Any

@@ -32,11 +32,11 @@ def choose_before_launch(
     has_weights = next(module.parameters(), None) is not None  # configure_model may not have run
     if not (starts_processes and has_weights and trainer.state.fn == "fit"):
         return None
-    if (subject := at_launch.subject_of(module, preferences.example, peek(lambda: loader))) is None:
+    if (workload := at_launch.workload_of(module, preferences.example, peek(lambda: loader))) is None:
         return None
     count = len(devices)
     cluster = Cluster(at_launch.free_gpus(devices[0], devices), 1, count)
-    choice = at_launch.choose(subject, preferences, precision, cluster, count)
+    choice = at_launch.choose(workload, preferences, precision, cluster, count)
     if choice.ranks:
         change = (
             f"A split takes one process for each copy, so there are {choice.ranks} in place of {count}, and the global "

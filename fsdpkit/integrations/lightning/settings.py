@@ -10,7 +10,7 @@ from fsdpkit.errors import FsdpkitError
 from fsdpkit.integrations.lightning import private
 from fsdpkit.plan.precision import Precision, agree
 from fsdpkit.planner.preferences import Preferences
-from fsdpkit.runtime.ranks import backend_for, launched_per_machine
+from fsdpkit.runtime.distributed.ranks import backend_for, launched_per_machine
 
 LIGHTNING_NAMES: dict[Precision, str] = {"bf16": "bf16-mixed", "fp16": "16-mixed", "fp32": "32-true"}
 PRECISIONS = {name: precision for precision, name in LIGHTNING_NAMES.items()}

@@ -24,12 +24,12 @@ from fsdpkit.plan.precision import Precision
 from fsdpkit.planner.at_launch import Choice
 from fsdpkit.planner.layout import Applied, choose_layout, find_applied
 from fsdpkit.planner.preferences import Preferences
-from fsdpkit.runtime.announcements import announce
-from fsdpkit.runtime.copying import left_out_of_copies
-from fsdpkit.runtime.optimizers import adopt
-from fsdpkit.runtime.split.model import SplitModel
-from fsdpkit.runtime.state import gather_shards, gather_state, settled_state_dict
-from fsdpkit.runtime.whole_scalars import with_whole_scalars
+from fsdpkit.runtime.checkpoint.state_dicts import gather_shards, gather_state, settled_state_dict
+from fsdpkit.runtime.common.announcements import announce
+from fsdpkit.runtime.fsdp.copying import left_out_of_copies
+from fsdpkit.runtime.fsdp.optimizers import adopt
+from fsdpkit.runtime.fsdp.whole_scalars import with_whole_scalars
+from fsdpkit.runtime.placement.model import SplitModel
 
 _BATCHNORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
 

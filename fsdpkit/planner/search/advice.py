@@ -10,12 +10,12 @@ import torch
 from fsdpkit.plan.estimate import Advice, Estimate
 from fsdpkit.plan.saved import Hardware, SavedPlan
 from fsdpkit.planner.saved_plans import fingerprint
-from fsdpkit.planner.search.asking import Question
-from fsdpkit.planner.search.ladder import Ladder
-from fsdpkit.planner.search.subject import Subject
+from fsdpkit.planner.search.layout_search import Ladder
+from fsdpkit.planner.search.request import Request
 from fsdpkit.planner.search.trial import Attempt, run_trial
-from fsdpkit.runtime.autocast import default_precision
-from fsdpkit.runtime.nested import find_tensors
+from fsdpkit.planner.search.workload import Workload
+from fsdpkit.runtime.common.autocast import default_precision
+from fsdpkit.runtime.common.nested import find_tensors
 from fsdpkit.simulator.hardware import GIB, format_bytes
 from fsdpkit.structure.paths import abbreviate, select
 
@@ -24,60 +24,62 @@ _AMPLE_FACTOR, _AMPLE_BATCH = 64, 1024  # beyond both, nobody needs to know just
 _STATE = ("weights", "gradients", "optimizer state", "weights, gradients and optimizer state")
 
 
-def advise(question: Question, subject: Subject, progress: Callable[[str], None]) -> Advice:
-    precision = subject.preferences.precision or default_precision(torch.device("cuda"))[0]
-    subject = replace(subject, preferences=replace(subject.preferences, precision=precision))
-    ladder = Ladder(question, subject, progress)
+def advise(request: Request, workload: Workload, progress: Callable[[str], None]) -> Advice:
+    precision = workload.preferences.precision or default_precision(torch.device("cuda"))[0]
+    workload = replace(workload, preferences=replace(workload.preferences, precision=precision))
+    ladder = Ladder(request, workload, progress)
     chosen = ladder.climb()
     measured = [pair for pair in ladder.tried if not pair[1].problem]
-    advice = Advice("unknown", _describe(subject), gpus=question.cluster.ranks, batch=subject.batch_size)
+    advice = Advice("unknown", _describe(workload), gpus=request.cluster.ranks, batch=workload.batch_size)
     if not measured:
         return replace(advice, remarks=tuple(dict.fromkeys(str(estimate.problem) for _, estimate in ladder.tried)))
 
     attempt, best = chosen or min(measured, key=lambda pair: (not pair[1].parts, pair[1].fullest.fullness))
     rejected = tuple(estimate for _, estimate in ladder.tried if estimate is not best and not estimate.is_accepted)
-    skips = question.at_launch or best.is_lower_bound
-    largest, is_near = (None, False) if skips else _largest_batch(subject, attempt, best, progress)
+    skips = request.at_launch or best.is_lower_bound
+    largest, is_near = (None, False) if skips else _largest_batch(workload, attempt, best, progress)
     advice = replace(
         advice, verdict=best.verdict, best=best, rejected=rejected, largest_batch=largest, batch_limit_is_near=is_near
     )
     if chosen is None:
         return replace(
             advice,
-            remarks=(_what_sets_the_peak(best), _smallest_change(best, largest), *_on_gaps(best), *subject.remarks),
+            remarks=(_what_sets_the_peak(best), _smallest_change(best, largest), *_on_gaps(best), *workload.remarks),
         )
     hardware = Hardware(best.ranks, len(best.gpus), min(gpu.memory for gpu in best.gpus))
-    plan = SavedPlan(_options(subject, best), fingerprint(subject.model), hardware)
-    return replace(advice, plan=plan, remarks=subject.remarks)
+    plan = SavedPlan(_options(workload, best), fingerprint(workload.model), hardware)
+    return replace(advice, plan=plan, remarks=workload.remarks)
 
 
-def _describe(subject: Subject) -> str:
-    count = sum(weight.numel() for weight in subject.model.parameters())
-    tensors = [tensor for tensor in find_tensors(subject.batch, objects_deep=0) if tensor.dim()]
+def _describe(workload: Workload) -> str:
+    count = sum(weight.numel() for weight in workload.model.parameters())
+    tensors = [tensor for tensor in find_tensors(workload.batch, objects_deep=0) if tensor.dim()]
     shapes = ", ".join(f"{str(t.dtype).removeprefix('torch.')}{list(t.shape)}" for t in tensors[:3])
-    optimizers = ", ".join(type(optimizer).__name__ for optimizer in subject.optimizers(subject.model))
+    optimizers = ", ".join(type(optimizer).__name__ for optimizer in workload.optimizers(workload.model))
     return (
-        f"{type(subject.model).__name__}, {count:,} parameters, in {subject.preferences.precision} with {optimizers}; "
-        f"a batch of {shapes}{', ...' * (len(tensors) > 3)} for each rank"
+        f"{type(workload.model).__name__}, {count:,} parameters, in {workload.preferences.precision} "
+        f"with {optimizers}; a batch of {shapes}{', ...' * (len(tensors) > 3)} for each rank"
     )
 
 
-def _options(subject: Subject, best: Estimate) -> dict[str, Any]:
+def _options(workload: Workload, best: Estimate) -> dict[str, Any]:
     """All that a recipe needs to come to this very layout, as plain data."""
-    asked = subject.preferences
+    asked = workload.preferences
     options: dict[str, Any] = {"precision": asked.precision}
     for name in ("activation_checkpointing", "micro_batches"):
         options |= {name: getattr(asked, name)} if getattr(asked, name) else {}
     for name in ("blocks", "keep_fp32"):
-        options |= {name: abbreviate(select(subject.model, getattr(asked, name), name))} if getattr(asked, name) else {}
+        options |= (
+            {name: abbreviate(select(workload.model, getattr(asked, name), name))} if getattr(asked, name) else {}
+        )
     return options | best.options
 
 
 def _largest_batch(
-    subject: Subject, attempt: Attempt, known: Estimate, progress: Callable[[str], None]
+    workload: Workload, attempt: Attempt, known: Estimate, progress: Callable[[str], None]
 ) -> tuple[int | None, bool]:
     """For one layout. Also whether the limit was closed in on, to within a sixteenth."""
-    if not (own := subject.batch_size):
+    if not (own := workload.batch_size):
         return None, False
     attempt = replace(attempt, options=known.options)
     fits, fails = (own, math.inf) if known.is_accepted else (0, own)
@@ -88,7 +90,7 @@ def _largest_batch(
         size = int(min(max(_extrapolate(size, estimate), fits + max(1, fits // 16)), fails - 1, ample))
         progress(f"Trying: a batch of {size}")
         try:
-            estimate = run_trial(subject, attempt, size)
+            estimate = run_trial(workload, attempt, size)
         except (RuntimeError, ValueError, IndexError, AssertionError):  # the script fixes the size somewhere
             return None, False
         fits, fails = (size, fails) if estimate.is_accepted else (fits, size)

@@ -1,4 +1,4 @@
-"""Run a training script on one virtual GPU to its first optimizer step, and take a subject from what it did."""
+"""Run a training script on one virtual GPU to its first optimizer step, and take a workload from what it did."""
 
 import gc
 import inspect
@@ -17,9 +17,9 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from fsdpkit.errors import FsdpkitError
 from fsdpkit.planner import layout
 from fsdpkit.planner.preferences import Preferences
-from fsdpkit.planner.search.subject import Subject, copy_to_cpu
-from fsdpkit.planner.search.tape import Recorder
-from fsdpkit.runtime.autocast import DTYPES
+from fsdpkit.planner.search.loss_recording import Recorder
+from fsdpkit.planner.search.workload import Workload, copy_to_cpu
+from fsdpkit.runtime.common.autocast import DTYPES
 from fsdpkit.simulator.process.patching import around, when_imported
 
 _ONE_RANK = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "29500"}
@@ -60,7 +60,7 @@ class _OptimizerLike:
         return self.kind(groups, **self.settings)
 
 
-def run_to_first_step(script: str, arguments: Sequence[str], then: Callable[[Subject], None]) -> None:
+def run_to_first_step(script: str, arguments: Sequence[str], then: Callable[[Workload], None]) -> None:
     os.environ.update(_ONE_RANK)
     sys.argv[:], sys.path[0] = [script, *arguments], os.path.dirname(os.path.realpath(script))
     seen = _Seen(Recorder())
@@ -89,7 +89,7 @@ def run_to_first_step(script: str, arguments: Sequence[str], then: Callable[[Sub
         if not seen.is_over:
             seen.is_over = True
             seen.recorder.stop()
-            then(_subject(seen, optimizer))
+            then(_workload(seen, optimizer))
 
     register_optimizer_step_post_hook(after_step)
     with seen.recorder:
@@ -136,15 +136,15 @@ def _keep_to_one_gpu(seen: _Seen) -> None:
         when_imported(package, lambda module, owner=owner: around(getattr(module, owner), "__init__")(one_device))  # type: ignore[misc]
 
 
-def _subject(seen: _Seen, optimizer: Optimizer) -> Subject:
+def _workload(seen: _Seen, optimizer: Optimizer) -> Workload:
     model = _find_model(seen, optimizer)
-    tape, batch = seen.recorder.cut(model, seen.loss)
+    recording, batch = seen.recorder.cut(model, seen.loss)
     names = {id(parameter): name for name, parameter in model.named_parameters()}
     optimizers = [_OptimizerLike.of(optimizer, names)]
     pristine, preferences = seen.before.get(model) or (copy_to_cpu(model), Preferences())
     used: Any = next((name for name, dtype in DTYPES.items() if dtype == seen.recorder.autocast_dtype), "fp32")
     remarks = []
-    if tape.loss is None:
+    if recording.loss is None:
         remarks.append("The script's loss could not be followed, so the mean of the model's output stands in for it.")
     for other in (_OptimizerLike.of(each, names) for each in seen.optimizers):
         if other.weights and all(other.weights.isdisjoint(known.weights) for known in optimizers):
@@ -156,14 +156,14 @@ def _subject(seen: _Seen, optimizer: Optimizer) -> Subject:
     outside = [m for m in seen.recorder.called if any(id(p) not in names for p in m.parameters())]
     if outside:
         remarks.append(f"Not counted: the weights of {type(outside[0]).__name__}, which is no part of the model.")
-    return Subject(
+    return Workload(
         pristine,
         batch,
-        tape,
+        recording,
         lambda twin: [each.build(twin) for each in optimizers],
         replace(preferences, precision=preferences.precision or used),
         seen.zeroed_after_forward or seen.backwards > 1,
-        tape.arguments_of_model,
+        recording.arguments_of_model,
         tuple(remarks),
     )
 

@@ -1,4 +1,4 @@
-"""A subject from `model.py:Net`, `model.py:build`, or a Hugging Face name or folder."""
+"""A workload from `model.py:Net`, `model.py:build`, or a Hugging Face name or folder."""
 
 import importlib.util
 import os
@@ -10,8 +10,8 @@ from typing import Any
 from torch import nn
 
 from fsdpkit.errors import FsdpkitError
-from fsdpkit.planner.search.subject import Subject, copy_to_cpu
-from fsdpkit.runtime.nested import as_arguments
+from fsdpkit.planner.search.workload import Workload, copy_to_cpu
+from fsdpkit.runtime.common.nested import as_arguments
 from fsdpkit.simulator.inputs import Input, build_model, check_inputs, make_inputs
 
 _DEFAULT_TOKENS = 2048
@@ -21,7 +21,7 @@ def is_script(target: str) -> bool:
     return target.endswith(".py")
 
 
-def load(target: str, inputs: Sequence[Input]) -> Subject:
+def load(target: str, inputs: Sequence[Input]) -> Workload:
     path, _, name = target.partition(".py:")
     model: Any = _from_file(Path(f"{path}.py"), name) if name else _from_config(target)
     remarks: tuple[str, ...] = ()
@@ -39,7 +39,7 @@ def load(target: str, inputs: Sequence[Input]) -> Subject:
             f"Activations depend on the batch. Give {type(model).__name__} one, as in --input 'float32[8,3,224,224]'."
         )
     check_inputs(model, *batch)
-    return Subject(copy_to_cpu(model).train(), batch, remarks=remarks)
+    return Workload(copy_to_cpu(model).train(), batch, remarks=remarks)
 
 
 def _from_file(path: Path, name: str) -> Any:

@@ -13,9 +13,9 @@ from torch import nn
 from fsdpkit.plan.decisions import Plan, SplitPlan
 from fsdpkit.plan.estimate import Estimate, GpuEstimate, Part
 from fsdpkit.planner.layout import Applied, choose_layout
-from fsdpkit.planner.search.subject import Subject, copy_to_cpu, return_loose_tensors_to_gpu
-from fsdpkit.runtime.nested import find_tensors, map_tensors
-from fsdpkit.simulator.cuda import memory
+from fsdpkit.planner.search.workload import Workload, copy_to_cpu, return_loose_tensors_to_gpu
+from fsdpkit.runtime.common.nested import find_tensors, map_tensors
+from fsdpkit.simulator.cuda.memory import accounting
 from fsdpkit.simulator.hardware import Gpu
 from fsdpkit.structure.holders import stage_of
 from fsdpkit.structure.paths import abbreviate, summarise
@@ -33,17 +33,17 @@ class Attempt:
     ranks_per_machine: int
 
 
-def run_trial(subject: Subject, attempt: Attempt, batch_size: int | None = None, gives_up: bool = False) -> Estimate:
+def run_trial(workload: Workload, attempt: Attempt, batch_size: int | None = None, gives_up: bool = False) -> Estimate:
     """Rank 0 stands for all: it holds the largest shards. One that `gives_up` stops when a GPU is overdrawn."""
     if dist.is_initialized():
         dist.destroy_process_group()
     os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE=str(attempt.ranks), MASTER_ADDR="127.0.0.1", MASTER_PORT="1")
     os.environ["LOCAL_WORLD_SIZE"] = str(attempt.ranks_per_machine)
-    model, batch = copy_to_cpu(subject.model), subject.batch_of(batch_size)
-    memories = memory.start_afresh(attempt.gpus)
+    model, batch = copy_to_cpu(workload.model), workload.batch_of(batch_size)
+    memories = accounting.start_afresh(attempt.gpus)
     devices = [torch.device("cuda", index) for index in range(len(attempt.gpus))]
-    example = subject.example(batch) if attempt.options["parallelism"] == "split" else None
-    preferences = replace(subject.preferences, **attempt.options, example=example)
+    example = workload.example(batch) if attempt.options["parallelism"] == "split" else None
+    preferences = replace(workload.preferences, **attempt.options, example=example)
     assert preferences.precision
     layout = choose_layout(
         model, preferences, preferences.precision, "", devices[0], attempt.ranks_per_machine, devices
@@ -53,9 +53,9 @@ def run_trial(subject: Subject, attempt: Attempt, batch_size: int | None = None,
     outputs = _watch_outputs(model)
     return_loose_tensors_to_gpu(model)
     marks: list[int] = []
-    for _ in _train(subject, model, layout.apply(model), batch, memories, marks):
+    for _ in _train(workload, model, layout.apply(model), batch, memories, marks):
         if gives_up and any(each.free_bytes < 0 for each in memories):
-            gpus = tuple(_gpu_estimate(each, 0, next(memory.clock)) for each in memories)
+            gpus = tuple(_gpu_estimate(each, 0, next(accounting.clock)) for each in memories)
             return Estimate(attempt.title, options, attempt.ranks, gpus, is_lower_bound=True, parts=parts)
 
     start, end = marks[0], marks[-1]
@@ -74,40 +74,40 @@ def run_trial(subject: Subject, attempt: Attempt, batch_size: int | None = None,
 
 
 def _train(
-    subject: Subject,
+    workload: Workload,
     model: nn.Module,
     applied: Applied,
     batch: Any,
-    memories: Sequence[memory.Memory],
+    memories: Sequence[accounting.Memory],
     marks: list[int],
 ) -> Iterator[None]:
     """Pauses after each forward. `marks` gets the moments at which the last step began and its phases ended."""
-    optimizers = subject.optimizers(model)
+    optimizers = workload.optimizers(model)
     scaler = torch.amp.GradScaler(enabled=applied.plan.precision == "fp16", init_scale=1.0)
     held = None  # as a script's variables do, this lives until the next forward has ended
     for _ in range(_STEPS):
         for each in memories:
             each.history = [(0, each.allocator.allocated)]
-        marks[:] = [next(memory.clock)]
+        marks[:] = [next(accounting.clock)]
         on_gpu = map_tensors(lambda tensor: tensor.cuda(), batch)
-        loss, held = subject.step(model, on_gpu, lambda function, *args: applied.step("step", function, args, {}))
+        loss, held = workload.step(model, on_gpu, lambda function, *args: applied.step("step", function, args, {}))
         if loss is None:
             raise ValueError("nothing that the model returns has a gradient")
         yield
         model.zero_grad()
-        marks.append(next(memory.clock))
+        marks.append(next(accounting.clock))
         scaler.scale(loss).backward()
-        marks.append(next(memory.clock))
+        marks.append(next(accounting.clock))
         for optimizer in optimizers:
             scaler.step(optimizer)
         scaler.update()
-        if not subject.keeps_gradients:
+        if not workload.keeps_gradients:
             model.zero_grad()
-        marks.append(next(memory.clock))
+        marks.append(next(accounting.clock))
     del held
 
 
-def _gpu_estimate(state: memory.Memory, start: int, end: int) -> GpuEstimate:
+def _gpu_estimate(state: accounting.Memory, start: int, end: int) -> GpuEstimate:
     usage, history = state.usage(), state.history or []
     highest: dict[int, int] = {}
     latest: dict[int, int] = {}

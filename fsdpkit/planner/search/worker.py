@@ -1,4 +1,4 @@
-"""The simulated process that answers a question."""
+"""The simulated process that answers a request."""
 
 import gc
 import pickle
@@ -8,18 +8,18 @@ from dataclasses import replace
 from pathlib import Path
 
 from fsdpkit.errors import FsdpkitError
-from fsdpkit.planner.search import capture, shipping, targets
+from fsdpkit.planner.search import capture, serialization, targets
 from fsdpkit.planner.search.advice import advise
-from fsdpkit.planner.search.asking import Question
-from fsdpkit.planner.search.subject import Subject
+from fsdpkit.planner.search.request import Request
+from fsdpkit.planner.search.workload import Workload
 from fsdpkit.simulator.process import ending, link, sites
 
 
-def answer(question: Question, subject: Subject) -> None:
+def answer(request: Request, workload: Workload) -> None:
     def search() -> None:
         try:
-            preferences = replace(subject.preferences, **question.options)
-            link.tell("observation", advise(question, replace(subject, preferences=preferences), _progress))
+            preferences = replace(workload.preferences, **request.options)
+            link.tell("observation", advise(request, replace(workload, preferences=preferences), _progress))
         except FsdpkitError as error:
             link.tell("observation", FsdpkitError(str(error)))
         except Exception as error:
@@ -37,17 +37,17 @@ def _progress(text: str) -> None:
 
 
 def main() -> None:
-    question: Question = pickle.loads(Path(sys.argv[1]).read_bytes())
-    sys.path[:0] = question.search_path
+    request: Request = pickle.loads(Path(sys.argv[1]).read_bytes())
+    sys.path[:0] = request.search_path
     sites.stop_looking()
     _progress("Building the model")
     try:
-        if question.shipped:
-            answer(question, shipping.unpack(question.shipped))
-        elif targets.is_script(question.target):
-            capture.run_to_first_step(question.target, question.arguments, lambda subject: answer(question, subject))
+        if request.shipped:
+            answer(request, serialization.unpack(request.shipped))
+        elif targets.is_script(request.target):
+            capture.run_to_first_step(request.target, request.arguments, lambda workload: answer(request, workload))
         else:
-            answer(question, targets.load(question.target, question.inputs))
+            answer(request, targets.load(request.target, request.inputs))
     except FsdpkitError as error:
         link.tell("observation", FsdpkitError(str(error)))
 

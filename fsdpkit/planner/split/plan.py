@@ -13,7 +13,7 @@ from fsdpkit.planner.sharding import called, checkpointed_blocks, choose_blocks,
 from fsdpkit.planner.split.automatic import place_automatically
 from fsdpkit.planner.split.manual import complete_placement, shorten
 from fsdpkit.planner.split.trace import Step, trace_forward
-from fsdpkit.runtime.ranks import expected_ranks
+from fsdpkit.runtime.distributed.ranks import expected_ranks
 from fsdpkit.runtime.refusals import refuse_sparse_gradients, refuse_unplaceable
 from fsdpkit.structure.blocks import called_members
 from fsdpkit.structure.holders import stages_below

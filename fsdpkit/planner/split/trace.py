@@ -13,9 +13,9 @@ from torch.overrides import TorchFunctionMode
 
 from fsdpkit.plan.precision import Precision
 from fsdpkit.runtime import torch_private
-from fsdpkit.runtime.autocast import DTYPES, run_in_fp32
-from fsdpkit.runtime.nested import as_arguments, find_tensors, loose_tensors, map_tensors, wide, widen
-from fsdpkit.runtime.split.crossings import operands
+from fsdpkit.runtime.common.autocast import DTYPES, run_in_fp32
+from fsdpkit.runtime.common.nested import as_arguments, find_tensors, loose_tensors, map_tensors, wide, widen
+from fsdpkit.runtime.placement.transfers import operands
 from fsdpkit.structure.holders import find_holders
 from fsdpkit.structure.paths import lineage
 

@@ -16,9 +16,10 @@ import torch
 from torch import Tensor, UntypedStorage, nn
 from torch.multiprocessing import reductions
 
-from fsdpkit.simulator.cuda import shapes, storages
 from fsdpkit.simulator.cuda.devices import HOST
-from fsdpkit.simulator.cuda.storages import Record, Values, look_up
+from fsdpkit.simulator.cuda.memory import storages
+from fsdpkit.simulator.cuda.memory.storages import Record, Values, look_up
+from fsdpkit.simulator.cuda.ops import shapes
 from fsdpkit.simulator.process.file_calls import for_reading, for_writing
 from fsdpkit.simulator.process.link import SIMULATION, note
 from fsdpkit.simulator.process.patching import around, replace, when_imported

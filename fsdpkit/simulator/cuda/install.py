@@ -7,22 +7,12 @@ from typing import Any
 
 import torch
 
-from fsdpkit.simulator.cuda import (
-    arguments,
-    autocast,
-    checkpoints,
-    data_parallel,
-    driver,
-    generators,
-    groups,
-    paths,
-    pretrained,
-    shapes,
-    steps,
-    streams,
-    tensor_api,
-)
-from fsdpkit.simulator.cuda.dispatch import Dispatch
+from fsdpkit.simulator.cuda import checkpoints, pretrained
+from fsdpkit.simulator.cuda.api import arguments, driver, generators, streams, tensor_api
+from fsdpkit.simulator.cuda.distributed import data_parallel, groups
+from fsdpkit.simulator.cuda.memory import steps
+from fsdpkit.simulator.cuda.ops import autocast, paths, shapes
+from fsdpkit.simulator.cuda.ops.dispatch import Dispatch
 from fsdpkit.simulator.process.ending import PROCESS
 from fsdpkit.simulator.process.failures import Unmodelled
 from fsdpkit.simulator.process.link import SIMULATION, note

@@ -1,0 +1,1 @@
+"""What `fsdpkit demo` trains."""

@@ -1,0 +1,1 @@
+"""What both layouts share: entry points, autocast, initialisation from the meta device, statistics."""

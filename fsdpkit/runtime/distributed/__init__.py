@@ -1,0 +1,1 @@
+"""Process groups, barriers, failures, and what CPU ranks lack."""

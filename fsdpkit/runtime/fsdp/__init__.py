@@ -1,0 +1,1 @@
+"""Sharding, on FSDP2."""

@@ -1,0 +1,128 @@
+"""The two homes of a weight: an FSDP2 unit, or a replica on every rank.
+
+FSDP2 is applied to a holder of our own and not to the user's modules. Its hooks would have to guess
+when weights are needed from the module tree; `Schedule` sees the reads, and only asks it to gather,
+release and reduce.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import (
+    CPUOffloadPolicy,
+    MixedPrecisionPolicy,
+    OffloadPolicy,
+    fully_shard,
+    share_comm_ctx,
+)
+from torch.distributed.tensor import DTensor, Replicate
+
+from fsdpkit.runtime.common.host_memory import return_freed_memory
+from fsdpkit.runtime.common.nested import widen
+from fsdpkit.runtime.distributed.cpu_collectives import RingReduceScatter
+from fsdpkit.runtime.fsdp.shards import local
+
+Gradients = Sequence[torch.Tensor | None]
+
+
+class _Holder(nn.Module):
+    def __init__(self, weights: Sequence[nn.Parameter]) -> None:
+        super().__init__()
+        for index, weight in enumerate(weights):
+            self.register_parameter(str(index), weight)
+
+    def forward(self, token: torch.Tensor) -> torch.Tensor:
+        return token.clone()
+
+
+class ShardedUnit:
+    """Weights that FSDP2 gathers at once. Every method but `release` is a collective."""
+
+    def __init__(
+        self,
+        weights: list[nn.Parameter],
+        dtype: torch.dtype,
+        mesh: DeviceMesh,
+        cpu_offload: bool,
+        sibling: "ShardedUnit | None",
+    ) -> None:
+        """Empties `weights`, so that they are not held whole beside the first gather."""
+        is_16_bit = dtype in (torch.float16, torch.bfloat16)
+        holder: Any = fully_shard(
+            _Holder(weights),
+            mesh=mesh,
+            reshard_after_forward=False,
+            mp_policy=MixedPrecisionPolicy(
+                param_dtype=dtype,
+                reduce_dtype=torch.float32 if is_16_bit else dtype,
+                cast_forward_inputs=False,
+            ),
+            offload_policy=CPUOffloadPolicy(mesh.device_type == "cuda") if cpu_offload else OffloadPolicy(),
+        )
+        self._holder: Any = holder
+        if sibling is not None:  # one set of streams, and one reduction in flight
+            share_comm_ctx([sibling._holder, self._holder])
+        if mesh.device_type == "cpu":
+            self._holder.set_custom_reduce_scatter(RingReduceScatter())
+        self._holder.set_reshard_after_backward(False)
+        self._holder.set_unshard_in_backward(False)
+        self._holder.set_modules_to_backward_prefetch([self._holder])  # turns off FSDP's own guess
+        self.parameters: list[nn.Parameter] = list(self._holder.parameters())
+        self.gathered_bytes = dtype.itemsize * sum(weight.numel() for weight in weights)
+        weights.clear()
+        return_freed_memory(self.gathered_bytes)
+
+        # FSDP2 reduces when backward passes through its module. This graph is kept to be run for that.
+        self._token_in = torch.zeros((), device=mesh.device_type, requires_grad=True)
+        self._token_out = self._holder(self._token_in)
+        # These keep their identity for good: FSDP2 frees and refills their storage.
+        self.wholes: list[torch.Tensor] = list(self._holder.parameters())
+        self.release()
+        return_freed_memory(self.gathered_bytes)
+
+    def start_gather(self) -> None:
+        self._holder.unshard(async_op=True)
+
+    def gather(self) -> None:
+        """Gather, or finish what `start_gather` began."""
+        self._holder.unshard()
+
+    def release(self) -> None:
+        self._holder.reshard()
+
+    def start_reducing(self, gradients: Gradients) -> None:
+        """Average whole gradients over the ranks, and add the result to the shards' gradients."""
+        mixed = len({gradient.dtype for gradient in gradients if gradient is not None}) > 1
+        for whole, gradient in zip(self.wholes, gradients, strict=True):
+            whole.grad_dtype = None  # 16 bits or, once accumulated, fp32
+            whole.grad = widen(gradient) if mixed and gradient is not None else gradient
+        self._run_backward(wait=False)
+
+    def finish_reducing(self) -> None:
+        """Wait until the sharded gradients can be used."""
+        self._run_backward(wait=True)
+
+    def _run_backward(self, wait: bool) -> None:
+        self._holder.set_is_last_backward(wait)
+        torch.autograd.grad(self._token_out, self._token_in, retain_graph=True)
+
+
+class Replicas:
+    """Small weights that every rank keeps whole. They are DTensors too, as foreach optimizers need."""
+
+    def __init__(self, weights: Sequence[nn.Parameter], mesh: DeviceMesh, cpu_offload: bool) -> None:
+        self._device = mesh.device_type
+        self.parameters: list[nn.Parameter] = []
+        for weight in weights:
+            replica = DTensor.from_local(weight.detach().clone(), mesh, [Replicate()] * mesh.ndim)
+            self.parameters.append(nn.Parameter(replica.cpu() if cpu_offload else replica, weight.requires_grad))
+
+    @property
+    def wholes(self) -> list[torch.Tensor]:
+        return [local(parameter).to(self._device) for parameter in self.parameters]
+
+
+Unit = ShardedUnit | Replicas

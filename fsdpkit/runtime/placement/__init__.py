@@ -1,0 +1,1 @@
+"""Whole weights on chosen GPUs: a split, and its one-GPU case, `replicate`."""

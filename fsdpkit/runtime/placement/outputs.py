@@ -1,0 +1,68 @@
+"""Hand a model's outputs to a script that knows of one GPU only."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fsdpkit.runtime.common.nested import map_tensors
+from fsdpkit.runtime.placement.transfers import TransferCache, operands, spans_devices
+
+# An output of up to this many bytes is sent to the first GPU. A larger one is worth leaving where it is.
+_SMALL_BYTES = 2**20
+# A subclass would show in what these give, or be switched off for the whole of backward.
+_ON_THE_PLAIN_TENSOR = ("__format__", "__repr__", "__reduce_ex__", "__deepcopy__", "backward")
+
+
+class StageOutput(Tensor):
+    """A tensor that may be on another GPU than the script expects. Operands such as labels come to it."""
+
+    home: torch.device  # where the script has its own tensors
+    stage: torch.device
+
+    @classmethod
+    def __torch_function__(cls, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, name = kwargs or {}, getattr(function, "__name__", "")
+        tensors = operands(args, kwargs)
+        ours = next((tensor for tensor in tensors if isinstance(tensor, StageOutput)), None)
+        if name in _ON_THE_PLAIN_TENSOR:
+            return function(*map_tensors(plain, args), **map_tensors(plain, kwargs))
+        if ours is not None and len(tensors) > 1 and not spans_devices(function):
+            args, kwargs = map_tensors(plain, (args, kwargs))
+            if name.endswith(("_loss", "_entropy", "_with_logits")):  # labels that the script left on the CPU
+                args, kwargs = map_tensors(lambda t: t if t.is_cuda else t.to(ours.stage), (args, kwargs))
+            result = TransferCache(ours.stage).call(function, args, kwargs)
+        else:
+            result = super().__torch_function__(function, (cls,), args, kwargs)
+        if ours is None or name == "grad":
+            return map_tensors(plain, result)
+        return map_tensors(lambda made: made if any(made is t for t in tensors) else _derived(made, ours), result)
+
+
+def hand_over(tensor: Tensor, home: torch.device) -> Tensor:
+    if not tensor.is_cuda or tensor.device == home or isinstance(tensor, nn.Parameter):
+        return tensor
+    is_small = tensor.numel() * tensor.element_size() <= _SMALL_BYTES
+    return tensor.to(home) if is_small else attracting(tensor, home)
+
+
+def attracting(tensor: Tensor, home: torch.device) -> Tensor:
+    if type(tensor) is not Tensor or not tensor.is_cuda or tensor.layout is not torch.strided:
+        return tensor
+    output = tensor.as_subclass(StageOutput)
+    output.home, output.stage = home, tensor.device
+    return output
+
+
+def plain(tensor: Tensor) -> Tensor:
+    if not isinstance(tensor, StageOutput):
+        return tensor
+    with torch.enable_grad():  # backward() may be called where gradients are off
+        return tensor.as_subclass(Tensor)
+
+
+def _derived(tensor: Tensor, source: StageOutput) -> Tensor:
+    """A loss or a count goes home, where loggers and collectives look for it."""
+    tensor = plain(tensor)
+    return attracting(tensor.to(source.home) if tensor.is_cuda and not tensor.ndim else tensor, source.home)

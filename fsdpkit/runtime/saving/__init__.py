@@ -1,1 +1,0 @@
-"""Checkpoints and weight files, for a sharded model or for plain tensors on any devices."""

@@ -1,1 +1,0 @@
-"""Spread a model over the GPUs of one process, and average its copies: docs/splitting.md."""

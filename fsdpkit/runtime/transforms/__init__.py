@@ -1,0 +1,1 @@
+"""Changes to how single modules compute, which hold in every layout."""

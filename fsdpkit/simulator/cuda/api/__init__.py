@@ -1,0 +1,1 @@
+"""What Python sees of CUDA: `device=`, tensors' methods, `torch.cuda`, streams and generators."""

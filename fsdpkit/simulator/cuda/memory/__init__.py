@@ -1,0 +1,1 @@
+"""Who holds each virtual GPU's memory, and what the caching allocator reserves for it."""
