@@ -9,19 +9,19 @@ if TYPE_CHECKING:
     from fsdpkit import recipes
     from fsdpkit.planner.interface import make_plan
     from fsdpkit.runtime.checkpoint.export import export
-    from fsdpkit.runtime.checkpoint.state_dicts import full_state_dict
     from fsdpkit.runtime.checkpoint.training_state import load, save
     from fsdpkit.runtime.description import describe
-    from fsdpkit.runtime.fsdp.model import computing
+    from fsdpkit.runtime.fsdp.state_dicts import full_state_dict
+    from fsdpkit.runtime.parallel_model import computing
 
 __all__ = ["FsdpkitError", "computing", "describe", "export", "full_state_dict", "load", "make_plan", "recipes", "save"]
 
 # Imported on first use, so that `import fsdpkit` does not import torch.
 _HOMES = {
-    "computing": "fsdpkit.runtime.fsdp.model",
+    "computing": "fsdpkit.runtime.parallel_model",
     "describe": "fsdpkit.runtime.description",
     "export": "fsdpkit.runtime.checkpoint.export",
-    "full_state_dict": "fsdpkit.runtime.checkpoint.state_dicts",
+    "full_state_dict": "fsdpkit.runtime.fsdp.state_dicts",
     "load": "fsdpkit.runtime.checkpoint.training_state",
     "make_plan": "fsdpkit.planner.interface",
     "save": "fsdpkit.runtime.checkpoint.training_state",

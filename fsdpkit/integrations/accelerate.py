@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 from weakref import WeakKeyDictionary
 
 import safetensors.torch
@@ -23,16 +22,14 @@ from fsdpkit.plan.precision import Precision, agree
 from fsdpkit.planner.layout import Layout, choose_layout
 from fsdpkit.planner.preferences import Preferences
 from fsdpkit.runtime.checkpoint.folder import move_files
-from fsdpkit.runtime.checkpoint.state_dicts import (
+from fsdpkit.runtime.common.optimizers import adopt
+from fsdpkit.runtime.distributed.barrier import meet_other_ranks
+from fsdpkit.runtime.distributed.ranks import backend_for, launched_as, on_every_rank
+from fsdpkit.runtime.fsdp.state_dicts import (
     full_state_dict,
     gather_state,
 )
-from fsdpkit.runtime.distributed.barrier import meet_other_ranks
-from fsdpkit.runtime.distributed.ranks import backend_for, launched_as, on_every_rank
-from fsdpkit.runtime.fsdp.copying import left_out_of_copies
-from fsdpkit.runtime.fsdp.model import computing
-from fsdpkit.runtime.fsdp.optimizers import adopt
-from fsdpkit.runtime.placement.model import find_split
+from fsdpkit.runtime.parallel_model import computing
 from fsdpkit.structure.weights import find_ties
 
 _PRECISIONS: dict[str, Precision] = {"bf16": "bf16", "fp16": "fp16", "no": "fp32"}
@@ -87,9 +84,7 @@ class RecipeAccelerator(Accelerator):
         self.shard(model)
         model.to(self.device)  # metrics and the like; sharded weights stay put
         # evaluation_mode keeps Accelerate from wrapping the model in DDP.
-        # A split brings its own autocast. Accelerate's wrapper would tie a copy's forward to the original.
-        with left_out_of_copies(model), patch.object(self, "native_amp", self.native_amp and not find_split(model)):
-            return super().prepare_model(model, device_placement=False, evaluation_mode=True)
+        return super().prepare_model(model, device_placement=False, evaluation_mode=True)
 
     def prepare_optimizer(self, optimizer: Optimizer, device_placement: bool | None = None) -> Any:
         inner = getattr(optimizer, "optimizer", optimizer)

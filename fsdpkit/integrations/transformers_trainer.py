@@ -15,8 +15,8 @@ from torch import nn
 from fsdpkit.errors import FsdpkitError
 from fsdpkit.integrations.accelerate import RecipeAccelerator
 from fsdpkit.planner.preferences import Preferences
-from fsdpkit.runtime.checkpoint.state_dicts import gather_state, settled_state_dict
 from fsdpkit.runtime.distributed.ranks import expected_ranks
+from fsdpkit.runtime.fsdp.state_dicts import gather_state, settled_state_dict
 
 PRIVATE_METHODS = ("_move_model_to_device", "_save", "_save_optimizer_and_scheduler", "_load_optimizer_and_scheduler")
 GPU_COUNT = "_n_gpu"  # of TrainingArguments

@@ -17,15 +17,15 @@ from fsdpkit.planner.preferences import Preferences
 from fsdpkit.planner.saved_plans import refuse_misfit
 from fsdpkit.planner.sharding import plan_sharding
 from fsdpkit.planner.split.plan import plan_split
+from fsdpkit.runtime.common.announcements import announce
+from fsdpkit.runtime.description import describe
 from fsdpkit.runtime.distributed.ranks import expected_ranks
 from fsdpkit.runtime.fsdp.apply import apply_plan
-from fsdpkit.runtime.fsdp.model import ShardedModel, find_sharded
+from fsdpkit.runtime.parallel_model import ParallelModel
 from fsdpkit.runtime.placement.apply import apply_split
 from fsdpkit.runtime.placement.devices import claim_devices
-from fsdpkit.runtime.placement.model import SplitModel, find_split
 from fsdpkit.runtime.refusals import refuse_wrapped
 
-Applied = ShardedModel | SplitModel
 _stand_ins: list[Callable[[nn.Module, Preferences], Preferences]] = []
 
 
@@ -34,14 +34,15 @@ class Layout:
     plan: Plan | SplitPlan
     devices: tuple[torch.device, ...]  # this rank's
 
-    def apply(self, model: nn.Module) -> Applied:
+    def apply(self, model: nn.Module) -> ParallelModel:
+        """A collective. Changes `model` in place, and logs what was done."""
+        parallel: ParallelModel
         if isinstance(self.plan, SplitPlan):
-            return apply_split(model, self.plan, self.devices)
-        return apply_plan(model, self.plan, self.devices[0])
-
-
-def find_applied(module: nn.Module) -> list[Applied]:
-    return [*find_sharded(module), *find_split(module)]
+            parallel = apply_split(model, self.plan, self.devices)
+        else:
+            parallel = apply_plan(model, self.plan, self.devices[0])
+        announce(describe(model))
+        return parallel
 
 
 def choose_layout(

@@ -12,8 +12,10 @@ from torch import nn
 from fsdpkit.errors import FsdpkitError
 from fsdpkit.plan.decisions import MIB
 from fsdpkit.runtime.distributed.ranks import rank_and_count
-from fsdpkit.runtime.fsdp.model import ShardedModel, find_sharded
-from fsdpkit.runtime.placement.model import SplitModel, find_split
+from fsdpkit.runtime.fsdp.model import ShardedModel
+from fsdpkit.runtime.fsdp.units import Unit
+from fsdpkit.runtime.parallel_model import find_parallel
+from fsdpkit.runtime.placement.model import SplitModel
 from fsdpkit.structure.norms import find_norms
 from fsdpkit.structure.paths import abbreviate
 from fsdpkit.structure.weights import find_ties
@@ -117,7 +119,7 @@ class Description(_Common):
 
 def describe(model: nn.Module) -> Description | SplitDescription:
     """The units or stages, devices and dtypes of a model that a recipe was applied to. Not a collective."""
-    found: list[ShardedModel | SplitModel] = [*find_sharded(model), *find_split(model)]
+    found = find_parallel(model)
     if len(found) > 1:
         raise FsdpkitError(f"{type(model).__name__} holds {len(found)} models with recipes. Describe each by itself.")
     if not found:
@@ -142,15 +144,15 @@ def describe(model: nn.Module) -> Description | SplitDescription:
     )
     if isinstance(applied, SplitModel):
         return SplitDescription(**vars(common), stages=_stages(model, applied), placement=dict(applied.plan.placement))
+    assert isinstance(applied, ShardedModel)
     return _describe_sharded(applied, common)
 
 
 def _stages(model: nn.Module, split: SplitModel) -> tuple[StageDescription, ...]:
     stages = []
     for index, device in enumerate(split.devices):
-        own = {
-            weight for module, stage in split.modules.items() if stage == index for weight in module.parameters(False)
-        }
+        modules = [module for module, placement in split.modules.items() if placement.stage == index]
+        own = {weight for module in modules for weight in module.parameters(recurse=False)}
         weights = {name: weight for name, weight in model.named_parameters() if weight in own}
         stages.append(
             StageDescription(
@@ -167,21 +169,17 @@ def _stages(model: nn.Module, split: SplitModel) -> tuple[StageDescription, ...]
 def _describe_sharded(sharded: ShardedModel, common: _Common) -> Description:
     plan = sharded.plan
 
-    def unit(
-        modules: tuple[str, ...], names: tuple[str, ...], weights: Sequence[nn.Parameter], dtype: torch.dtype
-    ) -> UnitDescription:
+    def unit(modules: tuple[str, ...], live: Unit) -> UnitDescription:
+        names, weights = tuple(each.name for each in live.weights), [each.parameter for each in live.weights]
         device = weights[0].device if weights else sharded.device
-        return UnitDescription(modules, names, sum(w.numel() for w in weights), device, _distinct(weights), dtype)
+        return UnitDescription(modules, names, sum(w.numel() for w in weights), device, _distinct(weights), live.dtype)
 
     return Description(
         **vars(common),
         shard_ranks=plan.shard_ranks,
         backend=dist.get_backend(),
-        units=tuple(
-            unit(planned.modules, planned.parameters, live.parameters, live.wholes[0].dtype)
-            for planned, live in zip(plan.units, sharded.units, strict=True)
-        ),
-        replicated=unit((), plan.replicated, sharded.replicas.parameters, torch.float32),
+        units=tuple(unit(planned.modules, live) for planned, live in zip(plan.units, sharded.units, strict=True)),
+        replicated=unit((), sharded.replicas),
     )
 
 

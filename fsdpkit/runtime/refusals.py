@@ -10,8 +10,8 @@ from torch.nn.parallel import DataParallel, DistributedDataParallel
 from torch.nn.parameter import is_lazy
 
 from fsdpkit.errors import FsdpkitError
-from fsdpkit.runtime.fsdp.model import find_sharded
-from fsdpkit.runtime.placement.model import find_split
+from fsdpkit.runtime.common.aliases import find_storage_ties
+from fsdpkit.runtime.parallel_model import find_parallel
 
 _WRAPPERS = {
     DistributedDataParallel: "DistributedDataParallel",
@@ -24,7 +24,7 @@ _WRAPPERS = {
 def refuse_wrapped(model: nn.Module) -> None:
     if not isinstance(model, nn.Module):
         raise FsdpkitError(f"A recipe applies to a torch.nn.Module, not to {model!r:.80}. Build the model first.")
-    if find_sharded(model) or find_split(model):
+    if find_parallel(model):
         raise FsdpkitError(
             f"A recipe has already been applied to {type(model).__name__} or to a part of it. Apply one recipe, "
             "once, to the whole model; recipe.strategy() and recipe.accelerator() do so themselves."
@@ -61,6 +61,7 @@ def refuse_unplaceable(model: nn.Module) -> None:
     for path, tensor in (*model.named_parameters(), *model.named_buffers()):
         if problem := _tensor_problem(tensor):
             raise FsdpkitError(f"`{path}` {problem}")
+    find_storage_ties(model)
     if next(model.parameters(), None) is None:
         raise FsdpkitError("The model has no parameters. If its layers are in a list, use an nn.ModuleList.")
 

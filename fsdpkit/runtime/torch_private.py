@@ -1,26 +1,50 @@
-"""Every private part of torch that fsdpkit uses. tests/test_private_hooks.py fails when one changes."""
+"""Every private part of torch that fsdpkit uses. tests/runtime/test_private_hooks.py fails when one changes."""
 
+from collections import OrderedDict
 from collections.abc import Callable
-from functools import cache
-from typing import Any, NoReturn
+from contextlib import AbstractContextManager, nullcontext
+from importlib import import_module
+from typing import Any, NoReturn, TypeVar
 
 import torch
 from torch import nn
+from torch._functorch import pyfunctorch
 from torch.distributed.fsdp import MixedPrecision
 from torch.distributed.tensor import DTensor
+from torch.utils import _foreach_utils
 
 from fsdpkit.errors import FsdpkitError
 
+T = TypeVar("T", bound=torch.Tensor)
+
 NOT_IN_BACKWARD = -1
+# Calling a module runs this method, which then looks up `forward`.
+CALL_METHOD = "_call_impl"
 # Module.to(), .cuda(), .half() and their kin all go through this method.
 CONVERSION_METHOD = "_apply"
 # What torch.compile(module) calls the module inside its wrapper.
 COMPILED_CHILD = "_orig_mod"
 
+# Inside this context, no tensor subclass is asked about torch's functions.
+subclasses_off = torch._C.DisableTorchFunctionSubclass
+subclasses_are_on = torch._C._is_torch_function_enabled
+# The stock `.data` and `.grad`, for classes that have their own.
+STOCK_DATA: Any = vars(torch._C.TensorBase)["data"]
+STOCK_GRAD: Any = vars(torch._C.TensorBase)["grad"]
+
 
 def backward_id() -> int:
     """Which backward() this thread is in. Reentrant checkpointing nests one in another."""
     return torch._C._current_graph_task_id()
+
+
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() != NOT_IN_BACKWARD
+
+
+def backward_keeps_graph() -> bool:
+    """Whether the running backward() was given retain_graph=True."""
+    return torch._C._autograd._get_current_graph_task_keep_graph()  # type: ignore[attr-defined]
 
 
 def after_backward(callback: Callable[[], None]) -> None:
@@ -46,10 +70,13 @@ def copy_each(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
     torch._foreach_copy_(targets, sources)
 
 
-def gradient_hooks(tensor: torch.Tensor) -> tuple[list[Any], list[Any]]:
-    """Those of `register_hook`, and those of `register_post_accumulate_grad_hook`."""
-    before, after = tensor._backward_hooks, tensor._post_accumulate_grad_hooks
-    return list((before or {}).values()), list((after or {}).values())
+def gradient_hooks(tensor: torch.Tensor) -> tuple[Any, Any]:
+    """The live dicts of `register_hook` and of `register_post_accumulate_grad_hook`, each None until it is used."""
+    return tensor._backward_hooks, tensor._post_accumulate_grad_hooks
+
+
+def child_table(module: nn.Module) -> dict[str, Any]:
+    return module._modules
 
 
 def parameter_table(module: nn.Module) -> dict[str, Any]:
@@ -84,77 +111,93 @@ def fsdp1_mixed_precision(keep_in_fp32: tuple[Any, ...], **dtypes: Any) -> Mixed
     return MixedPrecision(_module_classes_to_ignore=keep_in_fp32, **dtypes)
 
 
-@cache
-def intercept_data_assignment(assign: Callable[[DTensor, torch.Tensor], bool]) -> None:
-    """Offer each `dtensor.data = values` to `assign`, which says whether it took it. DTensor drops the values."""
-    stock: Any = vars(torch._C.TensorBase)["data"]
-
-    def set_data(tensor: DTensor, values: torch.Tensor) -> None:
-        if not assign(tensor, values):
-            stock.__set__(tensor, values)
-
-    DTensor.data = property(stock.__get__, set_data)  # type: ignore[assignment,misc]
-
-
-@cache
-def intercept_conversion_to_numbers(to_plain: Callable[[DTensor], torch.Tensor]) -> None:
-    """Pass a DTensor through `to_plain` on its way to a Python number or to text."""
-
-    def through_plain(stock: Callable[..., Any]) -> Callable[..., Any]:
-        return lambda tensor, *args: stock(to_plain(tensor), *args)
-
-    for name in ("item", "__float__", "__int__", "__bool__", "__format__"):
-        setattr(DTensor, name, through_plain(getattr(DTensor, name)))
-
-
-@cache
-def make_loss_scaling_agree() -> None:
-    """Have every GradScaler share its overflow flag between ranks, whichever gradient comes first.
-
-    DTensor shares the flag only if the first gradient is sharded. With a norm or a scalar first,
-    one rank would skip a step that the others take.
-    """
-    handlers: dict[Any, Any] = DTensor._op_dispatcher._custom_op_handlers
-    unscale = torch.ops.aten._amp_foreach_non_finite_check_and_unscale_.default
-    stock = handlers[unscale]
-
-    def sharded_first(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        gradients = sorted(args[0], key=lambda g: not (isinstance(g, DTensor) and g.placements[-1].is_shard()))
-        return stock(op, (gradients, *args[1:]), kwargs)
-
-    handlers[unscale] = sharded_first
-
-
-def handle_for_dtensors(operator: Any, handler: Callable[[Any, Any, dict[str, Any], Callable[[], Any]], Any]) -> None:
-    """Give `handler` each call of `operator` on DTensors, with a way to leave it to DTensor after all."""
-    handlers: dict[Any, Any] = DTensor._op_dispatcher._custom_op_handlers
-
-    def handle(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        def stock() -> Any:
-            handlers.pop(op, None)
-            try:
-                return op(*args, **kwargs)
-            finally:
-                handlers[op] = handle
-
-        return handler(op, args, kwargs, stock)
-
-    handlers.setdefault(operator, handle)
-
-
 def share_of(tensor: DTensor) -> torch.Tensor:
     """As `to_local()` outside autograd, at a fraction of its cost."""
     return tensor._local_tensor
 
 
-def layout_of(tensor: DTensor) -> tuple[Any, ...]:
-    spec = tensor._spec
-    return spec.mesh, spec.placements, spec.shape
+def spec_of(tensor: DTensor) -> Any:
+    """A DTensor's mesh, placements, shape and dtype."""
+    return tensor._spec
 
 
-def laid_out_as(share: torch.Tensor, like: DTensor) -> DTensor:
-    """`like` has the dtype of `share`."""
-    return DTensor(share, like._spec, requires_grad=False)  # type: ignore[call-arg]
+def dtensor_over(local: torch.Tensor, spec: Any) -> DTensor:
+    """As `DTensor.from_local()` outside autograd, at a fraction of its cost."""
+    return DTensor(local, spec, requires_grad=False)  # type: ignore[call-arg]
+
+
+def wrapper_tensor(kind: type[T], shape: torch.Size, like: torch.Tensor) -> T:
+    """A tensor with no storage, whose operators go to `kind.__torch_dispatch__`."""
+    return torch.Tensor._make_wrapper_subclass(kind, shape, dtype=like.dtype, device=like.device)  # type: ignore
+
+
+def set_class(tensor: torch.Tensor, kind: type) -> None:
+    """As `tensor.__class__ = kind`, which a sharded tensor answers for itself."""
+    vars(object)["__class__"].__set__(tensor, kind)
+
+
+def exchange_contents(first: torch.Tensor, second: torch.Tensor) -> None:
+    """Swap all that torch knows of two tensors. Unlike `swap_tensors`, it accepts ones that others refer to."""
+    torch._C._swap_tensor_impl(first, second)
+
+
+def mark_as_parameter(tensor: torch.Tensor) -> None:
+    """Make `isinstance(tensor, nn.Parameter)` true, as torch does for a subclass of Tensor."""
+    vars(tensor)["_is_param"] = True
+
+
+def storage_users(tensor: torch.Tensor) -> int:
+    """How many tensors share its storage."""
+    return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) - 1  # less the storage's Python object
+
+
+def foreach_types() -> list[list[type]]:
+    """The lists of the exact types for which optimizers and clipping choose their fast implementations."""
+    return [import_module("torch.optim.optimizer")._foreach_supported_types, _foreach_utils._foreach_supported_types]  # type: ignore[list-item]
+
+
+def changes_arguments(function: Any) -> bool:
+    """Whether it is an operator under `torch.ops` that writes to a tensor that it is given."""
+    schemas = function._schemas.values() if isinstance(function, torch._ops.OpOverloadPacket) else [function._schema]
+    return any(schema.is_mutable for schema in schemas)
+
+
+def operator_name(function: Any) -> str | None:
+    """Such as "aten::add", for an operator under `torch.ops`."""
+    if isinstance(function, torch._ops.OpOverload):
+        return function._schema.name
+    return function._qualified_op_name if isinstance(function, torch._ops.OpOverloadPacket) else None
+
+
+def in_custom_function() -> bool:
+    """Inside the forward of a `torch.autograd.Function`, which turns forward-mode gradients off."""
+    return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
+
+
+def in_functorch() -> bool:
+    """Inside `vmap`, `torch.func.grad` or their kin."""
+    return torch._C._are_functorch_transforms_active()
+
+
+def outside_functorch() -> AbstractContextManager[Any]:
+    return pyfunctorch.temporarily_clear_interpreter_stack() if in_functorch() else nullcontext()
+
+
+def inner_tensors(tensor: Any) -> dict[str, torch.Tensor]:
+    """Those of a wrapper, such as the codes and scales of 8-bit optimizer state. None for any other tensor."""
+    if not hasattr(tensor, "__tensor_flatten__"):
+        return {}
+    return {name: getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]}
+
+
+def new_packed_state(optimizer: Any, weight: torch.Tensor, moment: str) -> torch.Tensor | None:
+    """Room for a moment as torchao's low-bit optimizers keep it, or None for any other optimizer."""
+    return optimizer._new_buffer(weight, moment == "exp_avg") if compiles_its_step(optimizer) else None
+
+
+def compiles_its_step(optimizer: Any) -> bool:
+    """torchao's low-bit optimizers do, as one graph."""
+    return hasattr(optimizer, "_new_buffer") and hasattr(optimizer, "_subclass_zeros")
 
 
 def innermost_function_mode() -> object:
@@ -167,3 +210,13 @@ def shapes_without_values() -> Any:
     from torch._subclasses.fake_tensor import FakeTensorMode
 
     return FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False)
+
+
+def is_functorchs(tensor: torch.Tensor) -> bool:
+    """A wrapper made by `vmap` or its kin, which has the type Tensor and no storage."""
+    return torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+
+
+def clear_gradient_hooks(tensor: torch.Tensor) -> None:
+    """Leaves the dicts that held them as they are."""
+    tensor._backward_hooks = OrderedDict()

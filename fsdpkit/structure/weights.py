@@ -98,6 +98,12 @@ def find_ties(model: nn.Module) -> list[tuple[str, ...]]:
     return [weight.names for weight in find_weights(model) if len(weight.names) > 1]
 
 
+def is_matmul_layer(module: nn.Module) -> bool:
+    """Whether its class's forward only hands its weights to operations that autocast runs in 16 bits."""
+    # Transformers' Conv1D is a Linear with its weight transposed.
+    return type(module).forward in _MATMUL_FORWARDS or type(module).__name__ == "Conv1D"
+
+
 def _role(module: nn.Module, name: str) -> Role:
     if is_norm(module):
         return Role.NORM
@@ -105,6 +111,4 @@ def _role(module: nn.Module, name: str) -> Role:
         return Role.RECURRENT
     if isinstance(module, nn.Embedding) and name == "weight" and module.max_norm is None:
         return Role.EMBEDDING
-    # Transformers' Conv1D is a Linear with its weight transposed.
-    is_matmul = type(module).forward in _MATMUL_FORWARDS or type(module).__name__ == "Conv1D"
-    return Role.MATMUL if is_matmul and name in _MATMUL_NAMES else Role.OTHER
+    return Role.MATMUL if is_matmul_layer(module) and name in _MATMUL_NAMES else Role.OTHER

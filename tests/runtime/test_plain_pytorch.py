@@ -71,7 +71,7 @@ def test_few_units_are_gathered_at_any_time(layout, frozen):
     counts = []
 
     def count(*_):
-        counts.append(sum(unit.wholes[0].untyped_storage().nbytes() > 0 for unit in units))
+        counts.append(sum(unit.unsharded[0].untyped_storage().nbytes() > 0 for unit in units))
 
     def count_now_and_in_backward(_module, _inputs, output):
         count()

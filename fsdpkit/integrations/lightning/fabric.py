@@ -16,11 +16,11 @@ from fsdpkit.integrations.lightning.settings import (
     place_to_build,
     settle_precision,
 )
-from fsdpkit.planner.layout import choose_layout, find_applied
+from fsdpkit.planner.layout import choose_layout
 from fsdpkit.planner.preferences import Preferences
-from fsdpkit.runtime.checkpoint.state_dicts import gather_shards, gather_state, settled_state_dict
-from fsdpkit.runtime.common.entry_points import pass_for_methods
-from fsdpkit.runtime.fsdp.optimizers import adopt
+from fsdpkit.runtime.common.optimizers import adopt
+from fsdpkit.runtime.fsdp.state_dicts import gather_shards, gather_state, settled_state_dict
+from fsdpkit.runtime.parallel_model import find_parallel
 
 if TYPE_CHECKING:
     _Base = Any
@@ -54,7 +54,7 @@ class FabricMethods(private.NoLauncherForOneProcess, OneProcessForEachCopy, _Bas
         return place_to_build(empty_init)
 
     def module_to_device(self, module: nn.Module) -> None:
-        if find_applied(module) or next(module.parameters(), None) is None:  # any other is about to be sharded
+        if find_parallel(module) or next(module.parameters(), None) is None:  # any other is about to be sharded
             module.to(self.root_device)
 
     def setup_module(self, module: nn.Module) -> nn.Module:
@@ -65,7 +65,6 @@ class FabricMethods(private.NoLauncherForOneProcess, OneProcessForEachCopy, _Bas
         ).apply(module)
         for optimizer in self._optimizers:  # any that was set up first
             adopt(optimizer)
-        pass_for_methods(module)  # mark_forward_method() takes nothing else
         return module.to(self.root_device)  # metrics and the like; sharded weights stay put
 
     def setup_optimizer(self, optimizer: Optimizer) -> Optimizer:
@@ -87,4 +86,4 @@ class FabricMethods(private.NoLauncherForOneProcess, OneProcessForEachCopy, _Bas
 
 
 def _no_backward_sync(module: nn.Module, enabled: bool) -> AbstractContextManager[None]:
-    return find_applied(module)[0].reduction.no_sync() if enabled else nullcontext()
+    return find_parallel(module)[0].no_sync() if enabled else nullcontext()

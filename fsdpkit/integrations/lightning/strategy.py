@@ -22,14 +22,13 @@ from fsdpkit.integrations.lightning.settings import (
 )
 from fsdpkit.plan.precision import Precision
 from fsdpkit.planner.at_launch import Choice
-from fsdpkit.planner.layout import Applied, choose_layout, find_applied
+from fsdpkit.planner.layout import choose_layout
 from fsdpkit.planner.preferences import Preferences
-from fsdpkit.runtime.checkpoint.state_dicts import gather_shards, gather_state, settled_state_dict
 from fsdpkit.runtime.common.announcements import announce
+from fsdpkit.runtime.common.optimizers import adopt
 from fsdpkit.runtime.fsdp.copying import left_out_of_copies
-from fsdpkit.runtime.fsdp.optimizers import adopt
-from fsdpkit.runtime.fsdp.whole_scalars import with_whole_scalars
-from fsdpkit.runtime.placement.model import SplitModel
+from fsdpkit.runtime.fsdp.state_dicts import gather_shards, gather_state, settled_state_dict
+from fsdpkit.runtime.parallel_model import ParallelModel, find_parallel
 
 _BATCHNORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
 
@@ -42,7 +41,7 @@ else:
 class TrainerMethods(private.NoLauncherForOneProcess, OneProcessForEachCopy, _Base):
     strategy_name = "fsdpkit"
     package: ModuleType
-    _applied: Applied
+    _applied: ParallelModel
 
     def __init__(self, preferences: Preferences, **options: Any) -> None:
         self._preferences = preferences
@@ -113,16 +112,11 @@ class TrainerMethods(private.NoLauncherForOneProcess, OneProcessForEachCopy, _Ba
         self._applied = layout.apply(module)
         with left_out_of_copies(module):
             module._sharded_by_trainer, module._sharded_as = self._applied, self._preferences
-            for hook in ("on_after_backward", "on_before_optimizer_step"):  # where modules log gradient norms
-                setattr(module, hook, self._with_whole_model(getattr(module, hook)))
-
-    def _with_whole_model(self, hook: Callable[..., Any]) -> Callable[..., Any]:
-        return self._applied.meeting(hook) if isinstance(self._applied, SplitModel) else with_whole_scalars(hook)
 
     def _shard_averages(self, trainer: Any) -> None:
         """A weight-averaging callback copies the module before it is sharded. Give it a sharded copy."""
         for value in (value for callback in trainer.callbacks for value in vars(callback).values()):
-            if isinstance(value, AveragedModel) and not find_applied(value):
+            if isinstance(value, AveragedModel) and not find_parallel(value):
                 plain, value.module = value.module, copy.deepcopy(self.lightning_module)
                 if value.n_averaged:  # resumed
                     value.module.load_state_dict(plain.state_dict())
@@ -162,7 +156,7 @@ class TrainerMethods(private.NoLauncherForOneProcess, OneProcessForEachCopy, _Ba
             return self._applied.step(name, getattr(self.lightning_module, name), args, kwargs)
 
     def block_backward_sync(self) -> AbstractContextManager[None]:
-        return self._applied.reduction.no_sync()
+        return self._applied.no_sync()
 
     def optimizer_step(self, optimizer: Any, closure: Callable[[], Any], model: Any = None, **kwargs: Any) -> Any:
         def closure_then_reduce() -> Any:

@@ -12,9 +12,10 @@ from torch import nn
 
 from fsdpkit.plan.decisions import Plan, SplitPlan
 from fsdpkit.plan.estimate import Estimate, GpuEstimate, Part
-from fsdpkit.planner.layout import Applied, choose_layout
+from fsdpkit.planner.layout import choose_layout
 from fsdpkit.planner.search.workload import Workload, copy_to_cpu, return_loose_tensors_to_gpu
 from fsdpkit.runtime.common.nested import find_tensors, map_tensors
+from fsdpkit.runtime.parallel_model import ParallelModel
 from fsdpkit.simulator.cuda.memory import accounting
 from fsdpkit.simulator.hardware import Gpu
 from fsdpkit.structure.holders import stage_of
@@ -76,7 +77,7 @@ def run_trial(workload: Workload, attempt: Attempt, batch_size: int | None = Non
 def _train(
     workload: Workload,
     model: nn.Module,
-    applied: Applied,
+    applied: ParallelModel,
     batch: Any,
     memories: Sequence[accounting.Memory],
     marks: list[int],

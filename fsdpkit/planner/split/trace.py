@@ -13,9 +13,10 @@ from torch.overrides import TorchFunctionMode
 
 from fsdpkit.plan.precision import Precision
 from fsdpkit.runtime import torch_private
-from fsdpkit.runtime.common.autocast import DTYPES, run_in_fp32
+from fsdpkit.runtime.common.autocast import DTYPES
 from fsdpkit.runtime.common.nested import as_arguments, find_tensors, loose_tensors, map_tensors, wide, widen
 from fsdpkit.runtime.placement.transfers import operands
+from fsdpkit.runtime.transforms.fp32 import forward_in_fp32
 from fsdpkit.structure.holders import find_holders
 from fsdpkit.structure.paths import lineage
 
@@ -66,7 +67,8 @@ def trace_forward(
         twin = copy.deepcopy(model, hollows).train()
         recorder = _Recorder(weights)
         for path in fp32_modules:
-            run_in_fp32(twin.get_submodule(path), _CPU)
+            kept = twin.get_submodule(path)
+            kept.forward = partial(forward_in_fp32, _CPU, kept.forward)
         for path in {ancestor for holder in find_holders(twin) for ancestor in lineage(holder)}:
             twin.get_submodule(path).register_forward_pre_hook(partial(recorder.begin_step, path))
         for path in checkpointed:

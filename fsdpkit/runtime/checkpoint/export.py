@@ -13,11 +13,11 @@ from fsdpkit.errors import FsdpkitError, nearest
 from fsdpkit.runtime.checkpoint.folder import open_checkpoint, write_durably
 from fsdpkit.runtime.checkpoint.models import hugging_face_config, plain_state, unwrap
 from fsdpkit.runtime.checkpoint.safetensors_input import WEIGHTS_FILE
-from fsdpkit.runtime.checkpoint.state_dicts import gather_state
 from fsdpkit.runtime.checkpoint.tensors import list_tensors, read_tensors, under
 from fsdpkit.runtime.checkpoint.training_state import MODULE
 from fsdpkit.runtime.distributed.barrier import meet_other_ranks
 from fsdpkit.runtime.distributed.ranks import is_first_rank, on_first_rank
+from fsdpkit.runtime.fsdp.state_dicts import gather_state
 
 
 def export(model: nn.Module, path: str | os.PathLike[str]) -> None:

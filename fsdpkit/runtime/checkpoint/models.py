@@ -12,9 +12,9 @@ from torch.nn.parallel import DataParallel, DistributedDataParallel
 
 from fsdpkit.errors import FsdpkitError
 from fsdpkit.runtime import torch_private
-from fsdpkit.runtime.checkpoint.state_dicts import settled_state_dict
 from fsdpkit.runtime.common.announcements import announce
 from fsdpkit.runtime.common.deferred_reads import Reader, defer_read
+from fsdpkit.runtime.fsdp.state_dicts import settled_state_dict
 from fsdpkit.structure.paths import summarise
 
 Shapes = Mapping[str, tuple[int, ...] | None]  # None for a module's extra state

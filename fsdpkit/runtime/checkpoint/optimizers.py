@@ -9,10 +9,12 @@ from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from fsdpkit.errors import FsdpkitError
+from fsdpkit.runtime import torch_private
 from fsdpkit.runtime.checkpoint.models import plain_name
-from fsdpkit.runtime.checkpoint.state_dicts import COUNTERS
 from fsdpkit.runtime.checkpoint.tensors import list_tensors, read_tensors, under
-from fsdpkit.runtime.fsdp.optimizers import adopt
+from fsdpkit.runtime.common.optimizers import COUNTERS, adopt
+from fsdpkit.runtime.fsdp.shards import local, unpacked
+from fsdpkit.runtime.fsdp.state_dicts import gather_shards
 
 Groups = list[dict[str, Any]]
 
@@ -39,11 +41,20 @@ def name_weights(optimizer: Optimizer, models: dict[str, nn.Module]) -> dict[str
 def flatten_optimizer(label: str, optimizer: Optimizer, weights: dict[str, nn.Parameter]) -> dict[str, Any]:
     names, saved = list(weights), optimizer.state_dict()
     groups = [group | {"params": [names[index] for index in group["params"]]} for group in saved["param_groups"]]
-    return {f"{label}/param_groups": groups} | {
-        f"{label}/state/{names[index]}/{key}": value
-        for index, moments in saved["state"].items()
-        for key, value in moments.items()
-    }
+    flat: dict[str, Any] = {f"{label}/param_groups": groups}
+    for index, moments in saved["state"].items():
+        if not isinstance(index, int):  # some optimizers keep state of their own beside that of the weights
+            flat.setdefault(f"{label}/other_state", {})[index] = moments
+            continue
+        for moment, value in moments.items():
+            key = f"{names[index]}/{moment}"
+            if isinstance(value, torch.Tensor) and (inner := torch_private.inner_tensors(_own_part(value))):
+                # Quantising the plain values again, as another layout has to, would not give quite the same codes.
+                flat[_packed_key(label, key, value)] = {name: part.cpu() for name, part in inner.items()}
+                value = _unpacked(value)
+            # What is no tensor is pickled, by one rank, so it can hold nothing that is sharded.
+            flat[f"{label}/state/{key}"] = value if isinstance(value, torch.Tensor) else gather_shards(value, keep=True)
+    return flat
 
 
 def read_groups(data: Path, label: str, optimizer: Optimizer, weights: dict[str, nn.Parameter]) -> Groups:
@@ -63,13 +74,52 @@ def read_optimizer(
 ) -> None:
     prefix = f"{label}/state/"
     optimizer.state.clear()  # or a GPU would hold the moments twice
-    state = {prefix + key: _room_for(key, saved, weights) for key, saved in under(prefix, list_tensors(data)).items()}
+    listed = list_tensors(data)
+    state = {prefix + key: _room_for(key, saved, weights) for key, saved in under(prefix, listed).items()}
+    other: dict[str, Any] = {key: None for key in [f"{label}/other_state"] if key in listed}
     read_tensors(data, state)
+    read_tensors(data, other)
     by_name: dict[str, dict[str, Any]] = {}
     for key, value in under(prefix, state).items():
         name, _, moment = key.rpartition("/")
         by_name.setdefault(name, {})[moment] = value
-    optimizer.load_state_dict({"state": by_name, "param_groups": groups})
+    optimizer.load_state_dict({"state": by_name | next(iter(other.values()), {}), "param_groups": groups})
+    for name, weight in weights.items():
+        for moment, value in by_name.get(name, {}).items():
+            is_moment = isinstance(value, torch.Tensor) and moment not in COUNTERS
+            if is_moment and (packed := torch_private.new_packed_state(optimizer, weight, moment)) is not None:
+                key = _packed_key(label, f"{name}/{moment}", packed)
+                _pack(packed, value, data, key if key in listed else None)
+                optimizer.state[weight][moment] = packed
+
+
+def _own_part(tensor: torch.Tensor) -> torch.Tensor:
+    return local(tensor) if isinstance(tensor, DTensor) else tensor
+
+
+def _unpacked(tensor: torch.Tensor) -> torch.Tensor:
+    values = unpacked(_own_part(tensor))
+    return torch_private.dtensor_over(values, torch_private.spec_of(tensor)) if isinstance(tensor, DTensor) else values
+
+
+def _packed_key(label: str, key: str, tensor: torch.Tensor) -> str:
+    """Only a rank with the same rows can use quantised state as it is."""
+    if not isinstance(tensor, DTensor) or tensor.placements[-1].is_replicate():
+        return f"{label}/packed/{key}"
+    mesh = tensor.device_mesh
+    return f"{label}/packed/{key}/{mesh.get_local_rank(mesh.ndim - 1)} of {mesh.size(-1)}"
+
+
+@torch.no_grad()
+def _pack(packed: torch.Tensor, values: torch.Tensor, data: Path, key: str | None) -> None:
+    inner = torch_private.inner_tensors(own := _own_part(packed))
+    if key is None or not inner:
+        own.copy_(_own_part(values).to(own.device))
+        return
+    saved: dict[str, Any] = {key: None}
+    read_tensors(data, saved)
+    for name, part in inner.items():
+        part.copy_(saved[key][name])
 
 
 def _room_for(key: str, saved: torch.Tensor | None, weights: dict[str, nn.Parameter]) -> torch.Tensor | None:

@@ -1,16 +1,12 @@
-"""Run a pass under the plan's autocast, and chosen modules outside it."""
+"""Run a pass under the plan's autocast."""
 
-from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
-from torch import nn
 
 from fsdpkit.errors import FsdpkitError
 from fsdpkit.plan.precision import DTYPE_NAMES, Precision, agree
-from fsdpkit.runtime.common.nested import map_tensors, widen
-from fsdpkit.runtime.common.wrapping import around
 
 DTYPES: dict[Precision, torch.dtype] = {precision: getattr(torch, name) for precision, name in DTYPE_NAMES.items()}
 
@@ -50,12 +46,3 @@ def refuse_other_dtype(converted: torch.Tensor) -> None:
             f"A model under a recipe keeps fp32 master weights and cannot be converted to {converted.dtype}. "
             "Set the recipe's precision= instead."
         )
-
-
-def run_in_fp32(module: nn.Module, device: torch.device) -> None:
-    module.forward = around(module.forward, _forward_in_fp32, device)
-
-
-def _forward_in_fp32(device: torch.device, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    with torch.autocast(device.type, enabled=False):
-        return forward(*map_tensors(widen, args), **map_tensors(widen, kwargs))

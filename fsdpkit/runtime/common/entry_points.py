@@ -1,87 +1,87 @@
-"""Wrap the methods through which a model computes or is moved. Instances change; classes never do."""
+"""Wrap the methods through which a model computes. Instances change; classes never do.
+
+Note [Replaced methods]
+
+Libraries replace `module.forward` after a recipe has been applied: TRL for a fused head, Accelerate for autocast.
+Nothing tells us of the assignment, so each call of the module first checks whether its forward is still the one that
+we wrapped, and wraps the new one if not. The new one may call the old, so only the outermost applies transforms.
+
+An entry is a true bound method that finds its module's state at each call. So it has the `__func__` and signature
+that libraries look for, and in a deep copy it belongs to the copy.
+"""
 
 import inspect
-import warnings
-from collections.abc import Callable
-from functools import cache, update_wrapper, wraps
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache, partial, update_wrapper, wraps
 from types import MethodType
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from torch import nn
 
+from fsdpkit.errors import FsdpkitError
 from fsdpkit.runtime import torch_private
-from fsdpkit.runtime.checkpoint.state_dicts import full_state_dict
-from fsdpkit.runtime.common.autocast import refuse_other_dtype
-from fsdpkit.runtime.common.nested import find_tensors, loose_tensors, map_tensors, widen
-from fsdpkit.runtime.fsdp.model import ShardedModel
-from fsdpkit.runtime.fsdp.parameter_table import Lookup
+from fsdpkit.runtime.common.nested import find_tensors
+from fsdpkit.runtime.parallel_model import ATTRIBUTE, ParallelModel
+from fsdpkit.structure.paths import join
+
+Method = Callable[..., Any]
+Wrapper = Callable[..., Any]  # called as wrapper(forward, *args, **kwargs)
 
 _FRAMEWORKS = ("torch", "lightning", "pytorch_lightning", "torchmetrics")
 _LIGHTNING_STEPS = {"training_step", "validation_step", "test_step", "predict_step"}
 # These take tensors in order to store them, not to compute.
 _STORING = ("load", "save", "init", "set_", "register_")
+_IS_ENTRY = "_fsdpkit_entry"
 
 
-class _Entry:
-    """A method that opens a pass if none is open."""
+class EntryPoints:
+    """The ways into one module. Each layout says what happens in them. This class serves a module with no weights."""
 
-    def __init__(self, sharded: ShardedModel, module: nn.Module, name: str) -> None:
-        method: Callable[..., Any] = getattr(module, name)
-        update_wrapper(self, method)  # Transformers and Lightning read signatures
-        self._method = method
-        self._sharded, self._module, self._is_forward = sharded, module, name == "forward"
-        self._is_torchs = type(module).__module__.startswith("torch.")
+    def __init__(self, model: ParallelModel, module: nn.Module, path: str, wrappers: Sequence[Wrapper]) -> None:
+        self.model, self.module, self.path = model, module, path
+        self._wrappers = wrappers  # the transforms of its forward, innermost first
+        self._wrapped: dict[str, Any] = {}
+        self._outermost: object = None
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if self._sharded.schedule.computing:
-            return self._compute(args, kwargs)
-        # A method that is given no tensor, like configure_optimizers(), must see the sharded weights.
-        if self._is_forward or next(find_tensors((args, kwargs)), None) is not None:
-            if "no_sync" in vars(self._module):  # the whole model. Ranks may well call different parts of a unit
-                self._sharded.meet_before_evaluating(self)
-            return self._sharded.run(self, self, args, kwargs)
-        return self._method(*args, **kwargs)
+    def __getstate__(self) -> dict[str, Any]:
+        """A pickle keeps only the name of a bound method, so what is loaded from one must be wrapped again."""
+        return vars(self) | {"_wrapped": {}}
 
-    def _compute(self, args: Any, kwargs: Any) -> Any:
-        return self._sharded.schedule.call(self._method, args, kwargs, None if self._is_torchs else self._results)
+    def install(self) -> None:
+        vars(self.module).update({ATTRIBUTE: self, torch_private.CALL_METHOD: partial(_call, self)})
 
-    def _results(self, output: Any) -> Any:
-        """The output, and what the module kept on itself, such as a router's auxiliary loss."""
-        return [output, *(tensor for tensor in loose_tensors(self._module) if tensor.grad_fn is not None)]
+    def wrap_methods(self) -> None:
+        """Again whenever one may have been replaced. See Note [Replaced methods]."""
+        module, attributes = self.module, vars(self.module)
+        has_forward = type(module).forward is not nn.Module.forward or "forward" in attributes
+        for name in ("forward", *own_methods(type(module)))[not has_forward :]:  # type: ignore[arg-type]
+            if name not in attributes or attributes[name] is not self._wrapped.get(name):
+                attributes[name] = self._wrapped[name] = _as_entry(module, name)
+        if isinstance(forward := attributes.get("forward"), MethodType | partial):
+            self._outermost = forward.__func__ if isinstance(forward, MethodType) else forward.args[2]
 
+    def enter(self, name: str, method: Method, raw: Method, args: Any, kwargs: Any) -> Any:
+        """Call `method`, which is `raw` with the module's transforms around it."""
+        return method(*args, **kwargs)
 
-class _EmbeddingEntry(_Entry):
-    """A lookup gives fp32 under autocast, whatever the table was gathered in, and its backward needs no table."""
-
-    def _compute(self, args: Any, kwargs: Any) -> Any:
-        is_plain = getattr(self._method, "__func__", None) is nn.Embedding.forward
-        results = (lambda _: None) if is_plain else self._results
-        return map_tensors(widen, self._sharded.schedule.call(self._method, args, kwargs, results))
+    def computes(self, name: str, args: Any, kwargs: Any) -> bool:
+        """A method that is given no tensor, like configure_optimizers(), opens no pass."""
+        return name == "forward" or next(find_tensors((args, kwargs)), None) is not None
 
 
-def wrap_entry_points(module: nn.Module, sharded: ShardedModel, lookup: Lookup) -> None:
-    entry = _EmbeddingEntry if isinstance(module, nn.Embedding) else _Entry
-    if type(module).forward is not nn.Module.forward or "forward" in vars(module):
-        module.forward = entry(sharded, module, "forward")
-    for name in own_methods(type(module)):  # type: ignore[arg-type]
-        if name not in vars(module):
-            vars(module)[name] = _Entry(sharded, module, name)
-    if hasattr(type(module), "save_pretrained"):
-        _save_pretrained_whole(module)
-    _hold_weights_still(module, sharded.device, lookup)
+def new_weights(model: ParallelModel) -> Iterator[tuple[EntryPoints, str]]:
+    """Trainable weights that were added after the recipe, each by its name below the nearest module that we know."""
+    for module, entry_points in model.modules.items():
+        for name in _unmanaged(model, module):
+            yield entry_points, name
 
 
-def pass_for_methods(module: nn.Module) -> None:
-    """Make the wrapped methods of `module` bound methods again, for code that checks."""
-
-    def bound(entry: Callable[..., Any], function: Any) -> MethodType:
-        return MethodType(wraps(function)(lambda _self, *args, **kwargs: entry(*args, **kwargs)), module)
-
-    for name in own_methods(type(module)):  # type: ignore[arg-type]
-        if hasattr(entry := vars(module).get(name), "__wrapped__") and not inspect.ismethod(entry):
-            vars(module)[name] = bound(vars(module)[name], getattr(type(module), name))
+def refuse_new_weight(entry_points: EntryPoints, name: str) -> None:
+    raise FsdpkitError(
+        f"`{join(entry_points.path, name)}` was created while the model ran, so the ranks would each train their own. "
+        "Create it before the first forward, or run one batch through the model before the recipe is applied."
+    )
 
 
 @cache
@@ -98,34 +98,73 @@ def own_methods(cls: type) -> list[str]:
     ]
 
 
-def _save_pretrained_whole(module: nn.Module) -> None:
-    """Hugging Face's libraries save what `state_dict()` gives, unless they are handed a state dict."""
-    save_pretrained: Any = module.save_pretrained
-
-    @wraps(save_pretrained)
-    def save_whole(*args: Any, **kwargs: Any) -> Any:
-        if kwargs.get("state_dict") is not None:
-            return save_pretrained(*args, **kwargs)
-        state = full_state_dict(module)
-        with patch.object(module, "state_dict", lambda: state):
-            return save_pretrained(*args, **kwargs)
-
-    vars(module)["save_pretrained"] = save_whole
+def _unmanaged(model: ParallelModel, module: nn.Module) -> list[str]:
+    names = [
+        name
+        for name, weight in dict.items(torch_private.parameter_table(module))
+        if weight is not None and not model.manages(weight) and _is_new(weight)
+    ]
+    for path, child in torch_private.child_table(module).items():
+        if child is not None and child not in model.modules and _is_unclaimed(child):
+            names += [join(path, name) for name in _unmanaged(model, child)]
+    return names
 
 
-def _hold_weights_still(module: nn.Module, device: torch.device, lookup: Lookup) -> None:
-    """Let `.to(device)` and `.cpu()` pass over a sharded model, whose layout they would undo."""
-    convert = getattr(module, torch_private.CONVERSION_METHOD)
+def _is_unclaimed(module: nn.Module) -> bool:
+    return type(vars(module).get(ATTRIBUTE)) in (type(None), EntryPoints)
 
-    def convert_the_rest(function: Callable[[torch.Tensor], torch.Tensor], *args: Any, **kwargs: Any) -> Any:
-        result = function(torch.empty(0, dtype=torch.float32, device=device))
-        refuse_other_dtype(result)
-        if result.device != device:
-            warnings.warn(f"A sharded model stays on {device}; it was not moved to {result.device}.", stacklevel=3)
-            return module
-        with lookup.hidden():
-            return convert(function, *args, **kwargs)
 
-    setattr(module, torch_private.CONVERSION_METHOD, convert_the_rest)
-    # Scripts for FSDP2 call this after sharding. Here it could only wipe the buffers, which have their values.
-    vars(module)["to_empty"] = lambda **_: module
+def _is_new(weight: torch.Tensor) -> bool:
+    """`torch.func.functional_call` puts other tensors in the weights' places for a while."""
+    return issubclass(type(weight), nn.Parameter) and weight.requires_grad and type(weight.data) is torch.Tensor
+
+
+def _call(entry_points: EntryPoints, /, *args: Any, **kwargs: Any) -> Any:
+    module = entry_points.module
+    if vars(module).get("forward") is not entry_points._wrapped.get("forward", entry_points):
+        entry_points.wrap_methods()
+    return getattr(type(module), torch_private.CALL_METHOD)(module, *args, **kwargs)
+
+
+def _as_entry(module: nn.Module, name: str) -> Any:
+    method = getattr(module, name)
+    if isinstance(method, MethodType) and method.__self__ is module:
+        function = method.__func__
+        if getattr(function, _IS_ENTRY, None) is function:
+            return method
+        is_of_class = function is getattr(type(module), name, None)
+        return MethodType(_class_entry(name, function) if is_of_class else _entry(name, function, function), module)
+    if not callable(method) or (isinstance(method, partial) and method.func is _enter_callable):
+        return method
+    # Not its annotations or attributes, which may not pickle.
+    return update_wrapper(partial(_enter_callable, module, name, method), method, ("__name__", "__doc__"), ())
+
+
+@cache
+def _class_entry(name: str, function: Method) -> Method:
+    """It looks the method up at each call, since a library may patch the class after the recipe."""
+    return _entry(name, function, None)
+
+
+def _entry(name: str, like: Method, function: Method | None) -> Method:
+    @wraps(like)  # Transformers and Lightning read signatures
+    def entry(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        return _enter(module, name, entry, MethodType(function or getattr(type(module), name), module), args, kwargs)
+
+    setattr(entry, _IS_ENTRY, entry)  # itself, since `wraps` copies attributes to whatever wraps this in turn
+    return entry
+
+
+def _enter_callable(module: nn.Module, name: str, method: Method, /, *args: Any, **kwargs: Any) -> Any:
+    return _enter(module, name, method, method, args, kwargs)
+
+
+def _enter(module: nn.Module, name: str, entry: object, raw: Method, args: Any, kwargs: Any) -> Any:
+    entry_points: EntryPoints | None = vars(module).get(ATTRIBUTE)
+    if entry_points is None:
+        return raw(*args, **kwargs)
+    method = raw
+    if entry is entry_points._outermost:
+        for wrapper in entry_points._wrappers:
+            method = partial(wrapper, method)
+    return entry_points.enter(name, method, raw, args, kwargs)

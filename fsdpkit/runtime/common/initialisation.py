@@ -21,7 +21,7 @@ from fsdpkit.structure.initialisers import (
     own_initialisers,
     per_module_initialiser,
 )
-from fsdpkit.structure.paths import lineage, parent_of
+from fsdpkit.structure.paths import lineage, parent_of, summarise
 from fsdpkit.structure.weights import Slot, find_slots
 
 _REMEDY = (
@@ -44,6 +44,16 @@ class Initialiser:
         self.to_initialise = [self._slots[tensor][0].name for tensor in empty if tensor not in self._to_read]
         self.to_read = len(self._to_read)
         self._set_aside: dict[tuple[nn.Module, str], torch.Tensor] = {}
+
+    @property
+    def reasons(self) -> list[str]:
+        """Where the values came from, for the log."""
+        reasons = []
+        if self.to_read:
+            reasons.append(f"Read {self.to_read:,} tensors shard by shard.")
+        if self.to_initialise:
+            reasons.append(f"Initialised from the meta device: {summarise(self.to_initialise)}.")
+        return reasons
 
     @contextmanager
     def working(self) -> Iterator[None]:

@@ -8,9 +8,14 @@ from torch import nn
 
 class RunningStatistics:
     def __init__(self, norms: Sequence[nn.Module]) -> None:
-        self.norms = norms
-        self._with_statistics = [norm for norm in norms if _statistics(norm)]
+        self.norms: list[nn.Module] = []
+        self._with_statistics: list[nn.Module] = []
         self.drifted: dict[nn.Module, None] = {}
+        self.add(norms)
+
+    def add(self, norms: Sequence[nn.Module]) -> None:
+        self.norms += norms
+        self._with_statistics += [norm for norm in norms if _statistics(norm)]
 
     def note_forward(self) -> None:
         self.drifted.update(dict.fromkeys(norm for norm in self._with_statistics if norm.training))

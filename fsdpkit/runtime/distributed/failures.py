@@ -3,12 +3,13 @@
 import sys
 import traceback
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
 from types import TracebackType
 
 import torch.distributed as dist
 
 from fsdpkit.errors import FsdpkitError
+from fsdpkit.runtime import patches
 
 _FIRST_FAILURE = "fsdpkit/first_failure"
 _LOST_PEER = ("Connection closed by peer", "Connection reset by peer", "Broken pipe", "remote process exited")
@@ -20,9 +21,9 @@ _NO_WORD = (
 
 @cache
 def report_failures(store: dist.Store, rank: int) -> None:
-    earlier_hook = sys.excepthook
-
-    def hook(kind: type[BaseException], error: BaseException, frames: TracebackType | None) -> None:
+    def hook(
+        earlier_hook: patches.ExceptHook, kind: type[BaseException], error: BaseException, frames: TracebackType | None
+    ) -> None:
         lost_peer = isinstance(error, RuntimeError) and any(text in str(error) for text in _LOST_PEER)
         ours = f"rank {rank} failed first, with {traceback.format_exception_only(error)[0].strip()}"
         first = _NO_WORD if lost_peer else ours
@@ -32,7 +33,7 @@ def report_failures(store: dist.Store, rank: int) -> None:
         if first not in ours:
             print(f"fsdpkit: {first}", file=sys.stderr, flush=True)
 
-    sys.excepthook = hook
+    patches.around_uncaught_errors(lambda earlier_hook: partial(hook, earlier_hook))
 
 
 def refuse_to_wait_for_the_dead(store: dist.Store) -> None:

@@ -1,6 +1,5 @@
 """Join the other ranks, under any launcher or none, and check that they hold the same model."""
 
-import atexit
 import hashlib
 import os
 import time
@@ -15,6 +14,7 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from fsdpkit.errors import FsdpkitError
 from fsdpkit.plan.decisions import Plan, SplitPlan
+from fsdpkit.runtime import patches
 from fsdpkit.runtime.distributed.failures import report_failures
 
 # Where srun and mpirun put the rank, the number of ranks and the rank on this machine.
@@ -77,8 +77,7 @@ def join_ranks(device: torch.device, cpu_offload: bool) -> None:
             "Start it with init_process_group('cpu:gloo,cuda:nccl'), or leave that to fsdpkit."
         )
     assert dist.group.WORLD is not None
-    atexit.unregister(_leave_group)
-    atexit.register(_leave_group)
+    patches.at_exit(_leave_group)
     if dist.get_world_size() > 1:
         report_failures(dist.group.WORLD.get_group_store(), dist.get_rank())
 
@@ -94,10 +93,6 @@ def mesh_of(device: torch.device, shard_ranks: int) -> DeviceMesh:
             else init_device_mesh(device.type, (ranks // shard_ranks, shard_ranks), mesh_dim_names=("copy", "shard"))
         )
     return _meshes[key]
-
-
-def is_our_mesh(mesh: DeviceMesh) -> bool:
-    return mesh in _meshes.values()
 
 
 def agree_on_plan(model: nn.Module, plan: AnyPlan) -> AnyPlan:

@@ -1,164 +1,189 @@
-"""Apply a plan to a model, in place."""
+"""Shard a model in place, as a plan says."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
-import torch.distributed as dist
-from torch import nn
-from torch.distributed.device_mesh import DeviceMesh
+from torch import Tensor, nn
 
-from fsdpkit.plan.decisions import Plan, SplitPlan
-from fsdpkit.runtime import torch_private
-from fsdpkit.runtime.checkpoint.state_dicts import accept_plain_state, refuse_pickling_shards
-from fsdpkit.runtime.common.announcements import announce
-from fsdpkit.runtime.common.autocast import run_in_fp32
+from fsdpkit.plan.decisions import Plan
+from fsdpkit.runtime import patches
+from fsdpkit.runtime.common.aliases import find_storage_ties, find_views
+from fsdpkit.runtime.common.announcements import announce_new_weights
 from fsdpkit.runtime.common.deferred_reads import take_reads
-from fsdpkit.runtime.common.entry_points import wrap_entry_points
+from fsdpkit.runtime.common.entry_points import EntryPoints, Wrapper, new_weights
 from fsdpkit.runtime.common.initialisation import Initialiser
 from fsdpkit.runtime.common.nested import wide, widen
-from fsdpkit.runtime.common.statistics import RunningStatistics
-from fsdpkit.runtime.description import describe
-from fsdpkit.runtime.distributed.ranks import AnyPlan, agree_on_plan, join_ranks, mesh_of
-from fsdpkit.runtime.fsdp import gradient_hooks
+from fsdpkit.runtime.common.optimizers import watch_optimizers
+from fsdpkit.runtime.distributed.agreement import from_first_rank
+from fsdpkit.runtime.distributed.ranks import agree_on_plan, join_ranks, mesh_of, on_every_rank
 from fsdpkit.runtime.fsdp.copying import allow_copying, left_out_of_copies
-from fsdpkit.runtime.fsdp.list_operators import speed_up_list_operators
 from fsdpkit.runtime.fsdp.model import ShardedModel
-from fsdpkit.runtime.fsdp.optimizers import retire, watch_optimizers
-from fsdpkit.runtime.fsdp.parameter_table import Lookup, ParameterTable
-from fsdpkit.runtime.fsdp.reduction import Reduction
-from fsdpkit.runtime.fsdp.schedule import Schedule
-from fsdpkit.runtime.fsdp.units import Replicas, ShardedUnit
-from fsdpkit.runtime.fsdp.whole_scalars import make_numbers_whole
-from fsdpkit.runtime.transforms import sync_batchnorm
-from fsdpkit.runtime.transforms.activation_checkpointing import checkpoint_activations
+from fsdpkit.runtime.fsdp.modules import ShardedEntryPoints
+from fsdpkit.runtime.fsdp.tensors.on_wholes import Link, WholeView, link_to, whole_copy
+from fsdpkit.runtime.fsdp.tensors.shard import Layout, Ranks, Shard, Sharded
+from fsdpkit.runtime.fsdp.tensors.tensor import ShardedTensor
+from fsdpkit.runtime.fsdp.units import ShardedUnit, Unit
+from fsdpkit.runtime.fsdp.weights import ShardedWeight
+from fsdpkit.runtime.transforms.fp32 import modules_in_fp32
+from fsdpkit.runtime.transforms.loaded_dtype import lookup_dtype
+from fsdpkit.runtime.transforms.order import choose_wrappers
 from fsdpkit.structure.norms import find_norms
-from fsdpkit.structure.paths import lineage, summarise
+from fsdpkit.structure.paths import join, lineage, parent_of
 from fsdpkit.structure.weights import find_slots
 
 
 def apply_plan(model: nn.Module, plan: Plan, device: torch.device) -> ShardedModel:
     """A collective. Every rank starts from rank 0's weights, and one unit at a time visits the device."""
-    sharded = _apply_quietly(model, plan, device)
-    announce(describe(model))
-    return sharded
-
-
-def _apply_quietly(model: nn.Module, plan: Plan, device: torch.device) -> ShardedModel:
     join_ranks(device, plan.cpu_offload)
     plan = agree_on_plan(model, plan)
-    mesh = mesh_of(device, plan.shard_ranks)
-    norms = list(find_norms(model).values())
+    sharded = ShardedModel(plan, Ranks(mesh_of(device, plan.shard_ranks)), device, _take_in_new_weights)
+    wrappers = choose_wrappers(model, plan, device)
     with torch.inference_mode(False):
+        ties, views, gradients = find_storage_ties(model), _views_to_keep(model, device), _gradients_so_far(model)
         initialiser = Initialiser(model, device)
         read_values = take_reads(model)
         initialiser.give_buffers_values()
-        _place_buffers(model, plan, norms, device)
-        units, replicas = _shard_weights(model, plan, mesh, device, initialiser)
+        _place_buffers(model, modules_in_fp32(model, plan), sharded)
+        _shard_weights(model, sharded, initialiser)
         read_values()
-    plan = with_origins(plan, initialiser)
-
-    reduction = Reduction(units, replicas, RunningStatistics(norms), device, plan.defer_reduction)
-    schedule = Schedule(units, replicas, reduction, plan.idle_bytes, device)
-    sharded = ShardedModel(plan, device, units, replicas, schedule, reduction)
+        _restore_what_was_shared(model, ties, views, gradients)
+    sharded.plan = dataclasses.replace(plan, reasons=(*plan.reasons, *initialiser.reasons))
+    _hook_into_modules(model, "", sharded, wrappers)
     with left_out_of_copies(model):
-        wrap_modules(model, plan, device)
-        _hook_into_model(model, sharded)
-    watch_optimizers(model, sharded)
-    torch_private.make_loss_scaling_agree()
-    make_numbers_whole()
-    speed_up_list_operators()
+        # The names that scripts for DDP and for FSDP2 use to accumulate.
+        vars(model).update(no_sync=sharded.no_sync, set_requires_gradient_sync=sharded.set_syncing)
+    watch_optimizers()
+    patches.allow_in_foreach(ShardedTensor)
+    patches.convert_assigned_data((Sharded, WholeView), _detached_copy)
     return sharded
 
 
-def _place_buffers(model: nn.Module, plan: Plan, norms: list[nn.Module], device: torch.device) -> None:
-    in_fp32 = {*norms, *(part for path in plan.fp32_modules for part in model.get_submodule(path).modules())}
+def _place_buffers(model: nn.Module, in_fp32: set[nn.Module], sharded: ShardedModel) -> None:
+    norms = [norm for norm in find_norms(model).values() if norm not in sharded.modules]
+    sharded.reduction.statistics.add(norms)
+    in_fp32 = {*in_fp32, *norms}
     for module in model.modules():
-        for buffer in module.buffers(recurse=False):
-            buffer.data = _from_first_rank(widen(buffer) if module in in_fp32 else buffer, device)
+        for buffer in module.buffers(recurse=False) if module not in sharded.modules else ():
+            buffer.data = from_first_rank(widen(buffer) if module in in_fp32 else buffer, sharded.device)
 
 
-def _shard_weights(
-    model: nn.Module, plan: Plan, mesh: DeviceMesh, device: torch.device, initialiser: Initialiser
-) -> tuple[tuple[ShardedUnit, ...], Replicas]:
-    originals = dict(model.named_parameters())
-    slots = find_slots(model)
+def _shard_weights(model: nn.Module, sharded: ShardedModel, initialiser: Initialiser) -> None:
+    plan, device = sharded.plan, sharded.device
+    originals, slots = dict(model.named_parameters()), find_slots(model)
 
-    def master(weight: nn.Parameter, value: torch.Tensor, gathered_in: torch.dtype) -> nn.Parameter:
+    def master(weight: nn.Parameter, value: Tensor, gathered_in: torch.dtype) -> nn.Parameter:
         # A frozen 16-bit weight that is used in 16 bits gains nothing from a wider master.
         dtype = weight.dtype if not weight.requires_grad and gathered_in.itemsize == 2 else wide(weight.dtype)
         if initialiser.will_be_read(weight):
             return nn.Parameter(torch.empty_like(value, dtype=dtype), weight.requires_grad)
-        return nn.Parameter(_from_first_rank(value.to(dtype), device, copy=not weight.is_meta), weight.requires_grad)
+        return nn.Parameter(from_first_rank(value.to(dtype), device, copy=not weight.is_meta), weight.requires_grad)
 
     def masters(names: Sequence[str], gathered_in: torch.dtype) -> list[nn.Parameter]:
         weights = [originals[name] for name in names]
         return [master(w, value, gathered_in) for w, value in zip(weights, initialiser.values(weights), strict=True)]
 
-    def replace(names: Sequence[str], successors: Sequence[nn.Parameter]) -> None:
-        for name, successor in zip(names, successors, strict=True):
-            original = originals.pop(name)
-            for slot in slots.pop(original):
-                initialiser.put(slot, successor)
-            vars(successor).update(vars(original))  # marks such as Mamba's _no_weight_decay
-            gradient_hooks.carry_over(original, successor)
-            retire(original, successor, name)
+    def take_over(names: Sequence[str], shards: Iterable[Tensor], unit: Unit) -> None:
+        for name, local in zip(names, shards, strict=True):
+            _take_over(name, slots[originals[name]][0].module, originals[name], local, unit, sharded)
 
     with initialiser.working():
         # These first: they are quick, and the likeliest to lack an initialiser.
-        replicas = Replicas(masters(plan.replicated, torch.float32), mesh, plan.cpu_offload)
-        units: list[ShardedUnit] = []
-        for unit in plan.units:
-            dtype, sibling = getattr(torch, unit.dtype), next(iter(units), None)
-            units.append(ShardedUnit(masters(unit.parameters, dtype), dtype, mesh, plan.cpu_offload, sibling))
-            replace(unit.parameters, units[-1].parameters)
-        replace(plan.replicated, replicas.parameters)
-    return tuple(units), replicas
+        replicas = masters(plan.replicated, torch.float32)
+        for planned in plan.units:
+            dtype, sibling = getattr(torch, planned.dtype), next(iter(sharded.reduction.order.units), None)
+            unit = ShardedUnit(masters(planned.parameters, dtype), dtype, sharded.ranks.mesh, plan.cpu_offload, sibling)
+            sharded.schedule.add_unit(unit)
+            take_over(planned.parameters, unit.buffers, unit)
+        take_over(plan.replicated, replicas, sharded.replicas)
 
 
-def _from_first_rank(tensor: torch.Tensor, device: torch.device, copy: bool = True) -> torch.Tensor:
-    ours = tensor.detach().to(device, memory_format=torch.contiguous_format, copy=copy)
-    if ours.layout is torch.strided:
-        ours = ours.contiguous()
-        dist.broadcast(ours.view(-1).view(torch.uint8), src=0)  # as bytes: no backend takes every dtype
-    return ours
+def _take_over(
+    name: str, module: nn.Module, parameter: nn.Parameter, local: Tensor, unit: Unit, sharded: ShardedModel
+) -> None:
+    is_sharded = isinstance(unit, ShardedUnit)
+    if not is_sharded:
+        local = local.detach().to("cpu" if sharded.plan.cpu_offload else sharded.device)
+    shard = Shard(local, Layout(sharded.ranks, parameter.shape, is_sharded))
+    ShardedWeight(name, parameter, shard, unit, sharded.schedule, lookup_dtype(module, parameter))
 
 
-def with_origins(plan: AnyPlan, initialiser: Initialiser) -> AnyPlan:
-    reasons = list(plan.reasons)
-    if initialiser.to_read:
-        reasons.append(f"Read {initialiser.to_read:,} tensors shard by shard.")
-    if initialiser.to_initialise:
-        reasons.append(f"Initialised from the meta device: {summarise(initialiser.to_initialise)}.")
-    return dataclasses.replace(plan, reasons=tuple(reasons))
+def _views_to_keep(model: nn.Module, device: torch.device) -> list[tuple[nn.Parameter, Tensor, int]]:
+    """With their offsets. A move to another device would part a weight from its views without a recipe too."""
+    return [
+        (weight, view, int(view.storage_offset() - weight.storage_offset()))
+        for weight, view in find_views(model.parameters())
+        if weight.device == device or view.grad_fn is not None
+    ]
 
 
-def wrap_modules(model: nn.Module, plan: Plan | SplitPlan, device: torch.device) -> None:
-    if device.type == "cpu":
-        for module in model.modules():
-            if isinstance(module, nn.SyncBatchNorm):
-                sync_batchnorm.run_on_cpu(module)
-    for path in plan.fp32_modules:
-        run_in_fp32(model.get_submodule(path), device)
-    for path in plan.checkpointed:
-        checkpoint_activations(model.get_submodule(path))
+def _gradients_so_far(model: nn.Module) -> dict[str, Tensor]:
+    """A collective. Those of a backward before the recipe, with zeros where only another rank has one."""
+    own = {name: weight.grad for name, weight in model.named_parameters() if weight.grad is not None}
+    everyones = {name for names in on_every_rank(lambda: list(own)) for name in names}
+    weights = ((name, weight) for name, weight in model.named_parameters() if name in everyones)
+    return {name: own[name] if name in own else torch.zeros_like(weight) for name, weight in weights}
 
 
-def _hook_into_model(model: nn.Module, sharded: ShardedModel) -> None:
-    lookup = Lookup(sharded.schedule, sharded.device)
-    names = [name for name, _ in model.named_parameters(remove_duplicate=False)]
+def _restore_what_was_shared(
+    model: nn.Module, ties: dict[str, str], views: list[tuple[nn.Parameter, Tensor, int]], gradients: dict[str, Tensor]
+) -> None:
+    for name, first in ties.items():
+        model.get_parameter(name).data = model.get_parameter(first).data
+    for weight, view, offset in views:
+        assert isinstance(weight, Sharded)
+        shape, stride = view.shape, view.stride()
+
+        def derive(
+            whole: Tensor, shape: torch.Size = shape, stride: Sequence[int] = stride, at: int = offset
+        ) -> Tensor:
+            return whole.as_strided(shape, stride, whole.storage_offset() + at)
+
+        link_to(view, Link(weight if view.grad_fn is not None else weight._shard, derive))
+    for name, gradient in gradients.items():
+        weight = model.get_parameter(name)
+        weight.grad = gradient.detach().to(weight.dtype)
+
+
+def _hook_into_modules(
+    root: nn.Module, prefix: str, sharded: ShardedModel, wrappers: dict[nn.Module, list[Wrapper]]
+) -> None:
+    names = [name for name, _ in root.named_parameters(prefix, remove_duplicate=False)]
     with_weights = {path for name in names for path in lineage(name)}
-    for path, module in model.named_modules():
-        if path not in with_weights:
+    every: list[EntryPoints] = []
+    with left_out_of_copies(root):
+        for path, module in root.named_modules(prefix=prefix):
+            if path in with_weights and module not in sharded.modules:
+                every.append(ShardedEntryPoints(sharded, module, path, wrappers.get(module, ())))
+                every[-1].install()
+                allow_copying(module, path, sharded, apply_plan)
+            elif module in wrappers:
+                every.append(EntryPoints(sharded, module, path, wrappers[module]))
+                every[-1].install()
+    for entry_points in every:
+        entry_points.wrap_methods()
+
+
+def _take_in_new_weights(sharded: ShardedModel) -> None:
+    """A collective. Weights that the script has added, such as a new head, become replicas with rank 0's values."""
+    names = []
+    for entry_points, name in list(new_weights(sharded)):
+        parent, path = entry_points.module, join(entry_points.path, name)
+        if sharded.manages(weight := parent.get_parameter(name)):  # under another name
             continue
-        sharded.attach(module)
-        torch_private.mark_as_fsdp(module)
-        torch_private.refuse_ddp(module)
-        wrap_entry_points(module, sharded, lookup)
-        allow_copying(module, path, sharded, _apply_quietly)
-        if table := torch_private.parameter_table(module):
-            torch_private.set_parameter_table(module, ParameterTable(table, path, lookup))
-            module.register_load_state_dict_pre_hook(accept_plain_state)
-            module.register_state_dict_post_hook(refuse_pickling_shards)
-    # The names that scripts for DDP and for FSDP2 use to accumulate.
-    vars(model).update(no_sync=sharded.reduction.no_sync, set_requires_gradient_sync=sharded.reduction.set_syncing)
+        gradient, value = weight.grad, from_first_rank(widen(weight), sharded.device)
+        _take_over(path, parent.get_submodule(parent_of(name)), weight, value, sharded.replicas, sharded)
+        weight.grad = None if gradient is None else widen(gradient)
+        names.append(path)
+        if "." in name:
+            child = name.partition(".")[0]
+            _place_buffers(parent.get_submodule(child), set(), sharded)
+            _hook_into_modules(parent.get_submodule(child), join(entry_points.path, child), sharded, {})
+    sharded.plan = dataclasses.replace(sharded.plan, replicated=(*sharded.plan.replicated, *names))
+    watch_optimizers()
+    announce_new_weights(names)
+
+
+def _detached_copy(tensor: Tensor) -> Tensor:
+    with torch.no_grad():
+        return whole_copy(tensor)

@@ -1,7 +1,5 @@
 """Notice ranks that gathered or reduced different units. If the sizes match, no backend would complain."""
 
-from collections.abc import Sequence
-
 import torch
 
 from fsdpkit.errors import FsdpkitError
@@ -11,13 +9,16 @@ _MODULUS = 4093  # small enough to be averaged exactly in fp32
 
 
 class CollectiveOrder:
-    def __init__(self, units: Sequence[ShardedUnit]) -> None:
+    def __init__(self) -> None:
         self.checksum = 0  # of the order of this rank's collectives
-        self._numbers = {unit: number for number, unit in enumerate(units, start=1)}
+        self.units: dict[ShardedUnit, int] = {}  # all of the model's, and the number of each
         self._in_flight: tuple[torch.cuda.Event, torch.Tensor] | None = None
 
+    def add(self, unit: ShardedUnit) -> None:
+        self.units[unit] = len(self.units) + 1
+
     def note(self, unit: ShardedUnit) -> None:
-        self.checksum = (self.checksum * 131 + self._numbers[unit]) % _MODULUS
+        self.checksum = (self.checksum * 131 + self.units[unit]) % _MODULUS
 
     def compare(self, mean_checksum: torch.Tensor) -> None:
         """Raise if the ranks' mean is not our own checksum. A GPU's answer is read a step later, to spare a stall."""

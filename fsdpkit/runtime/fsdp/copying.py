@@ -17,6 +17,8 @@ from fsdpkit.runtime.common.initialisation import empty_like
 from fsdpkit.runtime.distributed.barrier import wait_for_all_ranks
 from fsdpkit.runtime.fsdp.model import ShardedModel
 from fsdpkit.runtime.fsdp.shards import local
+from fsdpkit.runtime.fsdp.tensors.tensor import marks_of
+from fsdpkit.runtime.fsdp.units import Unit
 from fsdpkit.structure.paths import lineage
 
 _REPLACED = "_fsdpkit_replaced"
@@ -44,7 +46,7 @@ def _copy(module: nn.Module, path: str, sharded: ShardedModel, apply: Apply, mem
     """A collective. The copy starts on the meta device, so that no rank ever holds it whole."""
     wait_for_all_ranks()
     with _as_plain(module):
-        weights = {name: weight for name, weight in module.named_parameters() if sharded.schedule.manages(weight)}
+        weights = {name: weight for name, weight in module.named_parameters() if sharded.manages(weight)}
         memo.update({id(weight): empty_like(weight, "meta") for weight in weights.values()})
         duplicate = copy.deepcopy(module, memo)
 
@@ -54,8 +56,9 @@ def _copy(module: nn.Module, path: str, sharded: ShardedModel, apply: Apply, mem
 
     for name in weights:
         defer_read(duplicate, name, read, name)
+    for name, weight in weights.items():
+        vars(duplicate.get_parameter(name)).update(marks_of(weight))
     apply(duplicate, _plan_of_part(sharded, path, weights), sharded.device)
-    memo.update({id(weight): duplicate.get_parameter(name) for name, weight in weights.items()})
     return duplicate
 
 
@@ -79,20 +82,20 @@ def _as_plain(model: nn.Module) -> Iterator[None]:
 def _plan_of_part(sharded: ShardedModel, path: str, weights: dict[str, nn.Parameter]) -> Plan:
     plan, names = sharded.plan, {id(weight): name for name, weight in weights.items()}
 
-    def held(parameters: list[nn.Parameter]) -> tuple[str, ...]:
-        return tuple(names[id(parameter)] for parameter in parameters if id(parameter) in names)
+    def held(unit: Unit) -> tuple[str, ...]:
+        return tuple(names[id(weight.parameter)] for weight in unit.weights if id(weight.parameter) in names)
 
     def inside(paths: tuple[str, ...]) -> tuple[str, ...]:
         return tuple(other.removeprefix(path).lstrip(".") for other in paths if path in lineage(other))
 
     units = [
-        dataclasses.replace(unit, modules=inside(unit.modules) or ("",), parameters=held(live.parameters))
+        dataclasses.replace(unit, modules=inside(unit.modules) or ("",), parameters=held(live))
         for unit, live in zip(plan.units, sharded.units, strict=True)
     ]
     return dataclasses.replace(
         plan,
         units=tuple(unit for unit in units if unit.parameters),
-        replicated=held(sharded.replicas.parameters),
+        replicated=held(sharded.replicas),
         fp32_modules=inside(plan.fp32_modules),
         checkpointed=inside(plan.checkpointed),
     )

@@ -12,14 +12,12 @@ class GatherCache:
     def __init__(
         self,
         idle_bytes: int,
-        lockstep: CollectiveOrder,
+        order: CollectiveOrder,
         in_use: Callable[[], Collection[Unit]],
-        before_release: Callable[[ShardedUnit], None],
     ) -> None:
         self._idle_bytes = idle_bytes
-        self._lockstep = lockstep
+        self._order = order
         self._in_use = in_use
-        self._before_release = before_release
         self._gathered: dict[ShardedUnit, None] = {}  # from least to most recently used
         self._stale: set[Unit] = set()
         self._prefetched: ShardedUnit | None = None
@@ -48,16 +46,19 @@ class GatherCache:
         with torch.inference_mode(False):  # the buffers outlive an evaluation
             unit.gather()
         self._gathered[unit] = None
-        self._lockstep.note(unit)
+        self._order.note(unit)
         position = len(self._so_far)
         self._so_far.append(unit)
         if self._expected[position : position + 1] == [unit]:
             self._prefetch_next()
 
+    def holds(self, unit: Unit) -> bool:
+        """Whether it is gathered, and up to date."""
+        return unit in self._gathered and unit not in self._stale
+
     def release(self, unit: ShardedUnit) -> None:
         self._stale.discard(unit)
         if unit in self._gathered:
-            self._before_release(unit)
             del self._gathered[unit]
             unit.release()
 
@@ -71,7 +72,7 @@ class GatherCache:
                 self.release(unit)
 
     def expire(self, unit: Unit | None = None) -> None:
-        """Note that the master weights of `unit`, or of all units, may change."""
+        """Note that the local shards of `unit`, or of all units, may change."""
         self.cancel_prefetch()
         self._stale.update(gathered for gathered in self._gathered if unit in (None, gathered))
 

@@ -1,132 +1,176 @@
-"""Average gradients over the ranks: sharded units as backward leaves them, and all the rest at its end."""
+"""Average gradients over the ranks: sharded units as backward leaves them, and all the rest at its end.
+
+Note [Unfinished gradients]
+
+Under `no_sync`, and after a backward that raised, whole gradients wait here and are not yet in `.grad`. Anything
+that asks for `.grad`, assigns it, or uses a gradient that it took earlier first has them reduced: see `settle`. So a
+script never sees the difference, and one that leaves its gradients alone while they accumulate pays nothing.
+"""
 
 from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
-from torch import nn
+from torch import Tensor
 
 from fsdpkit.runtime.common.nested import widen
 from fsdpkit.runtime.common.statistics import RunningStatistics
-from fsdpkit.runtime.common.syncing import Syncing
-from fsdpkit.runtime.fsdp import gradient_hooks
+from fsdpkit.runtime.distributed.barrier import wait_for_all_ranks
 from fsdpkit.runtime.fsdp.collective_order import CollectiveOrder
-from fsdpkit.runtime.fsdp.shards import local, shard_like
-from fsdpkit.runtime.fsdp.units import Gradients, Replicas, ShardedUnit, Unit
+from fsdpkit.runtime.fsdp.tensors.shard import Shard, Sharded, meet_before_collective
+from fsdpkit.runtime.fsdp.tensors.tensor import ShardedTensor
+from fsdpkit.runtime.fsdp.units import Gradients, Replicas, ShardedUnit
+from fsdpkit.runtime.parallel_model import GradientReduction
+
+if TYPE_CHECKING:
+    from fsdpkit.runtime.fsdp.weights import ShardedWeight
 
 
-class Reduction(Syncing):
-    def __init__(
-        self,
-        units: Sequence[ShardedUnit],
-        replicas: Replicas,
-        statistics: RunningStatistics,
-        device: torch.device,
-        may_defer: bool,
-    ) -> None:
+class Reduction(GradientReduction):
+    def __init__(self, statistics: RunningStatistics, device: torch.device, may_defer: bool) -> None:
         self.statistics = statistics
-        self.lockstep = CollectiveOrder(units)
-        self._units, self._replicas, self._device, self._may_defer = units, replicas, device, may_defer
-        self._parameters = [*(p for unit in units for p in unit.parameters), *replicas.parameters]
+        self.order = CollectiveOrder()
+        self.replicas = Replicas(device)
+        self.is_unfinished = False  # see Note [Unfinished gradients]
+        self._device, self._may_defer = device, may_defer
+        self._weights: list[ShardedWeight] = []
+        self._hooked: dict[ShardedWeight, None] = {}
         # What has come in since the last finish():
-        self._sums: dict[nn.Parameter, torch.Tensor] = {}  # whole gradients that are not yet averaged
-        self._has_gradient: dict[nn.Parameter, bool] = {}  # False: only if another rank used the weight
+        self._sums: dict[ShardedWeight, Tensor] = {}  # whole gradients that are not yet averaged
+        self._used: dict[ShardedWeight, bool] = {}  # False: it has a gradient only if another rank used it
         self._reducing: dict[ShardedUnit, None] = {}
-        self._deferred: list[nn.Parameter] = []
+        self._accumulated: set[ShardedWeight] = set()  # in the running backward, for their hooks
 
-    @torch.no_grad()
-    def add(self, unit: Unit, gradients: Gradients, wanted: Sequence[bool]) -> None:
-        self._forget_what_was_zeroed()
-        for index, (parameter, gradient) in enumerate(zip(unit.parameters, gradients, strict=True)):
-            if not (wanted[index] and parameter.requires_grad):
+    def add_weight(self, weight: "ShardedWeight") -> None:
+        self._weights.append(weight)
+        if weight.hooks_after:
+            self.note_hooks(weight)
+
+    def note_hooks(self, weight: "ShardedWeight") -> None:
+        self._hooked[weight] = None
+
+    def begin_backward(self) -> None:
+        self._accumulated.clear()
+
+    def add(self, weights: Sequence["ShardedWeight"], gradients: Gradients) -> None:
+        with_graph = torch.is_grad_enabled()
+        for weight, gradient in zip(weights, gradients, strict=True):
+            self.is_unfinished = True
+            if (shard := weight.gradient_shard) is not None:
+                shard.before_use = self.settle
+            self._used[weight] = gradient is not None or self._used.get(weight, False)
+            if gradient is None:
                 continue
-            had_gradient = self._has_gradient.get(parameter, parameter.grad is not None)
-            self._has_gradient[parameter] = had_gradient or gradient is not None
-            if gradient is None and isinstance(unit, ShardedUnit):
-                gradient = torch.zeros_like(unit.wholes[index])  # ranks must reduce the same weights, used or not
-            if gradient is not None:
-                earlier = self._sums.get(parameter)
-                self._sums[parameter] = gradient if earlier is None else widen(earlier) + gradient
-        if isinstance(unit, ShardedUnit) and not self._defers:
+            if with_graph and gradient.requires_grad:
+                earlier = weight.gradient_with_graph
+                weight.gradient_with_graph = gradient if earlier is None else earlier + gradient
+                gradient = gradient.detach()
+            if isinstance(gradient, Sharded) or gradient.device != self._device:  # from a hook, or from RAM
+                gradient = (gradient.full_tensor() if isinstance(gradient, ShardedTensor) else gradient).to(
+                    self._device
+                )
+            earlier = self._sums.get(weight)
+            self._sums[weight] = gradient if earlier is None else widen(earlier) + gradient
+
+    def reduce_early(self, unit: ShardedUnit, weights: Sequence["ShardedWeight"]) -> None:
+        """Backward is done with `unit`, and wanted gradients for `weights` of it."""
+        for weight in weights:
+            if weight not in self._sums:  # ranks must reduce the same weights, used or not
+                self._sums[weight] = self._zeros(weight, unit.dtype)
+        if not self._defers:
             self._start_reducing(unit)
 
-    @torch.no_grad()
     def end_backward(self) -> None:
-        if not self._defers:
-            self.finish()
+        if self._defers:
             return
-        self._forget_what_was_zeroed()
-        self._deferred = list(self._has_gradient)
-        for parameter in self._deferred:
-            if parameter.grad is None:  # something for zero_grad() to remove, so that we can tell
-                parameter.grad = torch.zeros_like(parameter)
+        self.finish()
+        for weight in [weight for weight in self._hooked if weight in self._accumulated]:
+            for hook in list(weight.hooks_after.values()):
+                hook(weight.parameter)
+
+    def settle(self) -> None:
+        """The script is about to use a gradient. See Note [Unfinished gradients]."""
+        meet_before_collective("gradients that are still to be averaged")
+        self.finish()
 
     @torch.no_grad()
     def finish(self) -> None:
         """Complete the gradients. One all-reduce carries the replicas', norm statistics, and who used what."""
-        self._forget_what_was_zeroed()
-        if not self._has_gradient:
+        if not self.is_unfinished:
             return
-        for unit in self._units:
+        self.is_unfinished = False
+        for unit in self.order.units:
             self._start_reducing(unit)
+        shards: dict[ShardedWeight, Tensor | None] = {}
         for unit in self._reducing:
-            unit.finish_reducing()
-        replicas = [parameter for parameter in self._replicas.parameters if parameter.requires_grad]
-        has_gradient = {parameter: parameter.grad is not None for parameter in replicas} | self._has_gradient
-        sums = [self._sums[p] if p in self._sums else self._zeros(p) for p in replicas]
-        self._sums, self._has_gradient, self._reducing = {}, {}, {}
+            shards.update(zip(unit.weights, unit.finish_reducing(), strict=True))
+        replicas = [weight for weight in self.replicas.weights if weight.is_trainable]
+        used = dict.fromkeys(replicas, False) | self._used
+        sums = [self._sums[each] if each in self._sums else self._zeros(each, each.dtype) for each in replicas]
+        self._sums, self._used, self._reducing = {}, {}, {}
 
         # Reading the flags stalls a GPU, so only a rank that left a weight unused does.
-        used_all = all(has_gradient.values())
-        flags = torch.ones(len(self._parameters), device=self._device)
+        used_all = all(used.values())
+        flags = torch.ones(len(self._weights), device=self._device)
         if not used_all:
-            flags.copy_(torch.tensor([has_gradient.get(parameter, False) for parameter in self._parameters]))
-        checksum = torch.full((), float(self.lockstep.checksum), device=self._device)
+            flags.copy_(torch.tensor([used.get(weight, False) for weight in self._weights]))
+        checksum = torch.full((), float(self.order.checksum), device=self._device)
         flags, checksum, *means = self._average([flags, checksum, *sums])
-        self.lockstep.compare(checksum)
-
-        unused = set()
         if not used_all:
-            shares = zip(self._parameters, flags.tolist(), strict=True)
-            unused = {parameter for parameter, share in shares if not share and parameter in has_gradient}
-        for parameter in unused:  # as on one device, so that weight decay leaves a layer that is never called alone
-            parameter.grad = None
-        for parameter, mean in zip(replicas, means, strict=True):
-            if parameter.grad is not None:
-                local(parameter.grad).add_(mean.to(parameter.device))
-            elif parameter not in unused:
-                parameter.grad = shard_like(mean, parameter)
-        for parameter in self._parameters:
-            if parameter in has_gradient and parameter not in unused:
-                gradient_hooks.run_after_accumulation(parameter)
+            shares = dict(zip(self._weights, flags.tolist(), strict=True))
+            used = {weight: bool(shares[weight]) for weight in used}
+        shards.update(zip(replicas, means, strict=True))
+        for weight, is_used in used.items():
+            # A weight that no rank used gets no gradient, as on one device, so that weight decay leaves it alone.
+            self._accumulate(weight, shards.get(weight) if is_used else None)
+        self.order.compare(checksum)
 
     def agree_on_statistics(self) -> None:
         """For forwards that no backward followed."""
         if self.statistics.drifted:
             self._average([])
 
+    def agree_before_saving(self) -> None:
+        wait_for_all_ranks()
+        self.agree_on_statistics()
+
     @property
     def _defers(self) -> bool:
-        return self._may_defer and not self.syncing
+        return self._may_defer and not self.syncing and not any(weight.hooks_after for weight in self._hooked)
+
+    def _accumulate(self, weight: "ShardedWeight", local: Tensor | None) -> None:
+        parameter, shard = weight.parameter, weight.gradient_shard
+        if shard is not None:
+            shard.before_use = None
+            shard.version += 1
+        if local is None:
+            return
+        like = parameter._shard
+        if shard is None:
+            parameter._gradient = ShardedTensor.over(Shard(local.to(like.local.device, weight.dtype), like.layout))
+        elif local is not shard.local:  # else FSDP2 has added to it
+            shard.local.add_(local.to(like.local.device))
+        if weight.gradient_with_graph is not None:
+            own, weight.gradient_with_graph = weight.gradient_with_graph, None
+            with torch.enable_grad():
+                parameter._gradient = _Averaged.apply(own, weight.gradient_shard)
+        if weight.hooks_after:
+            self._accumulated.add(weight)
 
     def _start_reducing(self, unit: ShardedUnit) -> None:
-        gradients = [self._sums.pop(parameter, None) for parameter in unit.parameters]
+        gradients = [self._sums.pop(weight, None) for weight in unit.weights] if self._sums else []
         if any(gradient is not None for gradient in gradients):
-            self.lockstep.note(unit)
-            unit.start_reducing(gradients)
+            self.order.note(unit)
+            with torch.no_grad():
+                unit.start_reducing(gradients)
             self._reducing[unit] = None
 
-    def _forget_what_was_zeroed(self) -> None:
-        while self._deferred:
-            if (parameter := self._deferred.pop()).grad is None:
-                self._sums.pop(parameter, None)
-                del self._has_gradient[parameter]
-
-    def _zeros(self, parameter: nn.Parameter) -> torch.Tensor:
-        return torch.zeros(parameter.shape, dtype=parameter.dtype, device=self._device)
+    def _zeros(self, weight: "ShardedWeight", dtype: torch.dtype) -> Tensor:
+        return torch.zeros(weight.shard.layout.shape, dtype=dtype, device=self._device)
 
     @torch.no_grad()
-    def _average(self, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+    def _average(self, tensors: list[Tensor]) -> list[Tensor]:
         """The means of `tensors`. Running statistics ride along, and are averaged in place."""
         statistics = self.statistics.take_drifted()
         everything = [*tensors, *statistics]
@@ -137,3 +181,17 @@ class Reduction(Syncing):
         for statistic, mean in zip(statistics, means[len(tensors) :], strict=True):
             statistic.copy_(mean)
         return means[: len(tensors)]
+
+
+class _Averaged(torch.autograd.Function):
+    """`.grad` after backward(create_graph=True). Each rank differentiates its own part, and that is averaged later."""
+
+    @staticmethod
+    def forward(ctx: Any, own: Tensor, mean: Shard) -> Tensor:
+        ctx.device, ctx.dtype = own.device, own.dtype
+        return ShardedTensor.over(mean)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Any:
+        whole = gradient.full_tensor() if isinstance(gradient, ShardedTensor) else gradient
+        return whole.to(ctx.device, ctx.dtype), None

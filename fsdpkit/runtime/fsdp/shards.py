@@ -1,27 +1,21 @@
-"""Convert between a whole tensor and one rank's share of it."""
+"""Convert between a whole tensor and one rank's share of it, for saving and loading. Stock DTensors are taken too."""
 
 import torch
 from torch.distributed.tensor import DTensor
 
-from fsdpkit.errors import FsdpkitError
+from fsdpkit.runtime import torch_private
+from fsdpkit.runtime.fsdp.tensors.shard import Layout, Ranks, Sharded
 
 
 def local(tensor: torch.Tensor) -> torch.Tensor:
-    """This rank's share of a DTensor, outside autograd. Writing to it changes the DTensor."""
+    """This rank's share, outside autograd. Writing to it changes the tensor."""
     assert isinstance(tensor, DTensor)
-    with torch.no_grad():
-        return tensor.to_local()
+    return torch_private.share_of(tensor)
 
 
 def my_rows(whole: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
-    """The part of `whole` that this rank holds of the DTensor `like`."""
-    assert isinstance(like, DTensor)
-    if like.placements[-1].is_replicate():
-        return whole
-    mesh = like.device_mesh
-    rows = -(-len(whole) // mesh.size(-1))
-    start = rows * mesh.get_local_rank(mesh.ndim - 1)
-    return whole[start : start + rows]
+    """The part of `whole` that this rank holds of `like`."""
+    return _layout(like).my_rows(whole)
 
 
 @torch.no_grad()
@@ -32,23 +26,27 @@ def shard_like(whole: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
     return sharded
 
 
-def assign(weight: DTensor, values: torch.Tensor) -> None:
-    """Overwrite a sharded weight with values that are whole, or sharded as it is. No collective, as a rule."""
-    if (values.shape, values.dtype) != (weight.shape, weight.dtype):
-        raise FsdpkitError(
-            f"A sharded weight of {tuple(weight.shape)}, {weight.dtype} cannot take .data of {tuple(values.shape)}, "
-            f"{values.dtype}. Change shapes and dtypes before the recipe is applied."
-        )
-    if isinstance(values, DTensor):
-        share = local(values.redistribute(placements=weight.placements)).detach()
-    else:
-        share = my_rows(values.detach(), weight)
-    local(weight).data.copy_(share)
-
-
 @torch.no_grad()
 def gather_whole(tensor: DTensor) -> torch.Tensor:
-    """A collective. An offloaded shard visits the GPU first, since NCCL takes no CPU tensor."""
-    on_device = tensor.to(tensor.device_mesh.device_type)
-    assert isinstance(on_device, DTensor)
-    return on_device.full_tensor()
+    """A collective. State that an optimizer keeps in fewer bits comes in its own dtype."""
+    return _layout(tensor).gather(unpacked(local(tensor)))
+
+
+def unpacked(tensor: torch.Tensor) -> torch.Tensor:
+    """The plain values of quantised optimizer state."""
+    return tensor.dequantize(tensor.dtype) if torch_private.inner_tensors(tensor) else tensor  # type: ignore[call-arg]
+
+
+def as_stock(tensor: torch.Tensor) -> torch.Tensor:
+    """A DTensor of torch's own over the same memory, for a library that may write to it. Other tensors as they are."""
+    if not isinstance(tensor, Sharded):
+        return tensor
+    tensor._shard.version += 1
+    return tensor._shard.as_dtensor()
+
+
+def _layout(tensor: torch.Tensor) -> Layout:
+    if isinstance(tensor, Sharded):
+        return tensor._shard.layout
+    assert isinstance(tensor, DTensor)
+    return Layout(Ranks(tensor.device_mesh), tensor.shape, tensor.placements[-1].is_shard())

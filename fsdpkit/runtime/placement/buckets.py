@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from fsdpkit.plan.decisions import MIB
 from fsdpkit.runtime import torch_private
+from fsdpkit.runtime.placement.weights import gradient_of, set_gradient
 
 # All that a collective adds to the first GPU's memory.
 _BUCKET_BYTES = 16 * MIB
@@ -21,6 +22,10 @@ def in_buckets(tensors: Iterable[Tensor], home: torch.device, collective: Callab
         torch_private.copy_each(pieces, bucket)
         collective(flat)
         torch_private.copy_each(bucket, pieces)
+
+
+def average(flat: Tensor) -> None:
+    dist.all_reduce(flat.div_(dist.get_world_size()))
 
 
 class GradientBuckets:
@@ -56,27 +61,32 @@ class GradientBuckets:
         """Give every weight its mean. Returns the gradients that grew after they were sent, as yet unaveraged."""
         while len(self._sent) < len(self._buckets):
             self._send()
+        return self.take_back()
+
+    @torch.no_grad()
+    def take_back(self) -> list[Tensor]:
+        """The same for the buckets that have been sent so far. Averaging a mean again later does it no harm."""
         grown = []
-        for bucket, (work, means) in zip(self._buckets, self._sent, strict=True):
+        for bucket, (work, means) in zip(self._buckets, self._sent, strict=False):
             work.wait()
             for weight, mean in zip(bucket, means, strict=True):
-                if weight.grad is not None:  # a shared weight under reentrant checkpointing
-                    grown.append(mean.add_(weight.grad))
-                weight.grad = mean
+                if (later := gradient_of(weight)) is not None:  # a shared weight under reentrant checkpointing
+                    grown.append(mean.add_(later))
+                set_gradient(weight, mean)
         self.begin()
         return grown
 
     @torch.no_grad()
     def _send(self) -> None:
         bucket = self._buckets[len(self._sent)]
-        gradients = [torch.zeros_like(weight) if weight.grad is None else weight.grad for weight in bucket]
+        gradients = [torch.zeros_like(weight) if (own := gradient_of(weight)) is None else own for weight in bucket]
         if len(bucket) == 1 and gradients[0].is_contiguous():
             flat, pieces = gradients[0], gradients
         else:
             flat, pieces = _flat_like(bucket, bucket[0].device)
             torch_private.copy_each(pieces, gradients)
         for weight in bucket:
-            weight.grad = None
+            set_gradient(weight, None)
         self._sent.append((dist.all_reduce(flat.div_(dist.get_world_size()), async_op=True), pieces))
 
 

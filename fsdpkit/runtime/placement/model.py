@@ -1,31 +1,30 @@
 """What a recipe has done to one split model, and the door through which its computation passes."""
 
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from typing import Any
-from weakref import WeakSet
 
 import torch
 from torch import nn
+from torch.optim import LBFGS, Optimizer
 from torch.overrides import TorchFunctionMode
 
-from fsdpkit.errors import FsdpkitError
 from fsdpkit.plan.decisions import SplitPlan
-from fsdpkit.runtime import torch_private
+from fsdpkit.runtime import patches, torch_private
 from fsdpkit.runtime.common.autocast import autocast_if, needs_autocast
+from fsdpkit.runtime.common.entry_points import new_weights
 from fsdpkit.runtime.common.nested import inputs_on, map_tensors, widen
-from fsdpkit.runtime.common.wrapping import around
+from fsdpkit.runtime.common.optimizers import COUNTERS
+from fsdpkit.runtime.common.stepping import STEP
 from fsdpkit.runtime.distributed.ranks import rank_and_count
+from fsdpkit.runtime.parallel_model import ParallelModel, find_parallel
 from fsdpkit.runtime.placement.micro_batches import MicroBatches
 from fsdpkit.runtime.placement.outputs import attracting, hand_over, plain
 from fsdpkit.runtime.placement.replicas import ReplicaReduction
 from fsdpkit.runtime.placement.transfers import TransferCache
+from fsdpkit.runtime.placement.weights import WatchedParameter, give_class, stage_parameter
 from fsdpkit.structure.norms import is_norm
-
-_ATTRIBUTE = "_fsdpkit_split"
-
-live_splits: WeakSet["SplitModel"] = WeakSet()
 
 
 class Pass(TorchFunctionMode):
@@ -33,7 +32,7 @@ class Pass(TorchFunctionMode):
 
     def __init__(self, home: torch.device, brought_autocast: bool) -> None:
         super().__init__()
-        self.crossings = TransferCache(home)
+        self.transfers = TransferCache(home)
         self.brought_autocast = brought_autocast
         self.backward = torch_private.backward_id()
         self.stage: int | None = None  # of the module that is running, if it lies on one
@@ -44,7 +43,7 @@ class Pass(TorchFunctionMode):
         return self.backward != torch_private.NOT_IN_BACKWARD
 
     def __torch_function__(self, function: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = self.crossings.call(function, args, kwargs or {})
+        result = self.transfers.call(function, args, kwargs or {})
         if self.observer:
             self.observer(function, args, kwargs or {}, result)
         return result
@@ -70,36 +69,46 @@ class _Open(threading.local):
 _open = _Open()
 
 
-class SplitModel:
-    def __init__(self, plan: SplitPlan, devices: tuple[torch.device, ...]) -> None:
-        self.plan, self.devices = plan, devices
-        self.modules: dict[nn.Module, int] = {}  # and the stage of their own weights
-        self.reduction = ReplicaReduction(self.device, overlaps=plan.gpus == 1)
+class SplitModel(ParallelModel):
+    plan: SplitPlan
+    reduction: ReplicaReduction
+
+    def __init__(
+        self, plan: SplitPlan, devices: tuple[torch.device, ...], take_in_new_weights: Callable[["SplitModel"], None]
+    ) -> None:
+        super().__init__()
+        self.plan, self.devices, self.device = plan, devices, devices[0]
+        self.reduction = ReplicaReduction(self.device, overlaps=plan.gpus == 1, restyle=self.restyle)
         self.micro_batches = MicroBatches(plan.micro_batches, devices)
-        self._norms: list[nn.Module] | None = None
-        live_splits.add(self)
+        self._take_in_new_weights = take_in_new_weights
+        self._weights: dict[nn.Parameter, None] | None = None
+        self._norms: list[nn.Module] = []
+        self._kind: type[nn.Parameter] = nn.Parameter
+        self.has_plain_weights = False  # in a pass, a move or a stock optimizer's step
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy starts with no modules. Those that are copied with it join it."""
-        return SplitModel, (self.plan, self.devices)
+        return SplitModel, (self.plan, self.devices, self._take_in_new_weights)
 
     @property
-    def device(self) -> torch.device:
-        """The first GPU, where the script has its own tensors."""
-        return self.devices[0]
+    def weights(self) -> dict[nn.Parameter, None]:
+        if self._weights is None:
+            self.count_weights()
+        return self._weights or {}
 
-    def attach(self, module: nn.Module) -> None:
-        vars(module)[_ATTRIBUTE] = self
+    @property
+    def in_pass(self) -> bool:
+        return self.open_pass() is not None
 
-    def no_sync(self) -> AbstractContextManager[None]:
-        return self.reduction.no_sync()
-
-    def set_syncing(self, syncing: bool) -> None:
-        self.reduction.set_syncing(syncing)
-
-    def weights(self) -> Iterator[nn.Parameter]:
+    def count_weights(self) -> None:
+        """Take the weights that the modules have now for the model's."""
         tables = (torch_private.parameter_table(module) for module in self.modules)
-        return (weight for table in tables for weight in table.values() if weight is not None)
+        self._weights = {each: None for table in tables for each in table.values() if isinstance(each, nn.Parameter)}
+        self._norms = [module for module in self.modules if is_norm(module)]
+        give_class(self._weights, self._kind)
+
+    def manages(self, weight: torch.Tensor) -> bool:
+        return weight in self.weights
 
     def open_pass(self) -> Pass | None:
         """A backward that runs modules again is outside the pass that may have called it."""
@@ -109,7 +118,7 @@ class SplitModel:
     def run(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         """Call `function` as a pass."""
         args, kwargs = map_tensors(plain, (args, kwargs))
-        with self.new_pass() as current:
+        with self.new_pass(function) as current:
             if not current.is_recomputing:
                 args, kwargs = inputs_on(self.device, (args, kwargs))
             output = function(*args, **kwargs)
@@ -118,51 +127,93 @@ class SplitModel:
         # A caller outside autocast expects fp32, to compute a loss for one.
         return map_tensors(lambda t: hand_over(widen(t) if current.brought_autocast else t, self.device), output)
 
-    def step(self, _name: str, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        """Call a framework's step as a pass. It keeps what a step returns, so all of that goes to the first GPU."""
-        with self.new_pass():
+    def step(self, name: str, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        """A framework keeps what a step returns, so all of that goes to the first GPU."""
+        with self.new_pass(name):
             output = function(*args, **kwargs)
         return map_tensors(lambda tensor: tensor.to(self.device) if tensor.is_cuda else tensor, output)
 
-    def meeting(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        """`function`, in which tensors from several GPUs may meet, as in a norm of all the gradients."""
-        return around(function, _meet, self.device)
+    @contextmanager
+    def new_pass(self, entry: Hashable) -> Iterator[Pass]:
+        is_forward = not torch_private.in_backward()
+        current = Pass(self.device, is_forward and needs_autocast(self.plan.precision, self.device))
+        mode = current if self.plan.gpus > 1 else nullcontext()
+        with self.plain_weights() if is_forward else nullcontext():
+            if is_forward:
+                self._prepare_for_forward()
+            outer, _open.passes[self] = _open.passes.get(self), current
+            try:
+                with autocast_if(current.brought_autocast, self.plan.precision, self.device), mode:
+                    yield current
+            finally:
+                current.transfers.forget()
+                del _open.passes[self]
+                if outer:
+                    _open.passes[self] = outer
 
     @contextmanager
-    def new_pass(self) -> Iterator[Pass]:
-        is_forward = torch_private.backward_id() == torch_private.NOT_IN_BACKWARD
-        if is_forward and rank_and_count()[1] > 1:
-            self._watch_copies()
-        current = Pass(self.device, is_forward and needs_autocast(self.plan.precision, self.device))
-        outer, _open.passes[self] = _open.passes.get(self), current
-        mode = current if self.plan.gpus > 1 else nullcontext()
+    def plain_weights(self) -> Iterator[None]:
+        before = self.has_plain_weights and self.in_pass
+        self._use_plain_weights(True)
         try:
-            with autocast_if(current.brought_autocast, self.plan.precision, self.device), mode:
-                yield current
+            yield
         finally:
-            current.crossings.forget()
-            del _open.passes[self]
-            if outer:
-                _open.passes[self] = outer
+            self._use_plain_weights(before)
 
-    def _watch_copies(self) -> None:
-        if self._norms is None:
-            self._norms = [module for module in self.modules if is_norm(module)]
-        for module in self.modules:
-            for name, child in module.named_children():
-                if _ATTRIBUTE not in vars(child) and any(weight.requires_grad for weight in child.parameters()):
-                    raise FsdpkitError(
-                        f"`{name}` was added to {type(module).__name__} after the recipe was applied, so the ranks "
-                        "would each train their own. Finish building the model first."
-                    )
-        self.reduction.watch(self.weights(), self._norms)
+    def restyle(self) -> None:
+        """Give the weights the class that they need now: see `weights.py`."""
+        kind: type[nn.Parameter] = nn.Parameter
+        if self.plan.gpus > 1 and self.device.type == "cuda" and not self.has_plain_weights:
+            kind = stage_parameter(self.device)
+        elif self.reduction.needs_watching:
+            patches.allow_in_foreach(kind := WatchedParameter)
+        if kind is not self._kind:
+            self._kind = kind
+            give_class(self.weights, kind)
 
+    def adopt(self, optimizer: Optimizer) -> None:
+        """Its state follows the weights at each step, since they may be moved at any time."""
 
-def _meet(home: torch.device, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    with Pass(home, brought_autocast=False):
-        return function(*args, **kwargs)
+    def before_update(self, optimizer: Optimizer, weights: Sequence[torch.Tensor]) -> None:
+        self.reduction.after_update()
+        if isinstance(optimizer, LBFGS):  # it joins all weights into one vector
+            return
+        # Any other library's optimizer may compute across weights too.
+        if type(optimizer).__module__.startswith("torch.") or torch_private.compiles_its_step(optimizer):
+            self._use_plain_weights(True)
+        for group in optimizer.param_groups:
+            for weight in filter(self.manages, group["params"]):
+                _follow(optimizer, weight, group)
+
+    def after_update(self, weights: Sequence[torch.Tensor]) -> None:
+        self.reduction.drift.note_update(weights)
+        self._use_plain_weights(self.in_pass)
+
+    def _use_plain_weights(self, needed: bool) -> None:
+        self.has_plain_weights = needed
+        self.restyle()
+
+    def _prepare_for_forward(self) -> None:
+        STEP.forget()
+        trains = torch.is_grad_enabled()
+        if trains and any(new_weights(self)):
+            self._take_in_new_weights(self)
+        if rank_and_count()[1] > 1:
+            self.reduction.watch(self.weights, self._norms)
+            if trains or self.reduction.drift.by_own_gradients:
+                self.reduction.drift.remove(list(self.weights))
 
 
 def find_split(module: nn.Module) -> list[SplitModel]:
-    """For a split model, a part of one, or a module around some."""
-    return list(dict.fromkeys(vars(part)[_ATTRIBUTE] for part in module.modules() if _ATTRIBUTE in vars(part)))
+    return [parallel for parallel in find_parallel(module) if isinstance(parallel, SplitModel)]
+
+
+def _follow(optimizer: Optimizer, weight: torch.Tensor, group: dict[str, Any]) -> None:
+    """State is left behind if it was made or loaded while the model was elsewhere, or moved by the script."""
+    state, device = optimizer.state.get(weight, {}), weight.device
+    for key, value in state.items():
+        if isinstance(value, torch.Tensor) and value.device != device:
+            counts_on_cpu = key in COUNTERS and not (group.get("fused") or group.get("capturable"))
+            may_offload = not type(optimizer).__module__.startswith("torch.")
+            if value.is_cuda or not (counts_on_cpu or may_offload):
+                state[key] = value.to(device)

@@ -1,84 +1,177 @@
-"""Keep the ranks' copies of a model equal: the same start, and the mean of their gradients after backward.
+"""Give the ranks' copies of a model the mean of their gradients after backward.
 
 DDP would need every call to go through a wrapper, which a model that is changed in place does not have.
+
+Note [Gradients of replicas]
+
+Each rank's `.grad` is its own until it is averaged, which is at the end of a backward as a rule. A script could see
+it before that in three ways, and each is closed:
+
+- in a hook after accumulation: such hooks are held back until the gradients are averaged;
+- under `no_sync`, or after a backward that raised: the first use of a `.grad` has them averaged;
+- from `autograd.grad`: what the script then assigns to `.grad`, or writes to the weights, is averaged.
+
+Under DDP a rank may look at its own gradients alone. A rank that waits in vain for the others goes on doing that.
 """
 
-from collections.abc import Iterable, Sequence
+import logging
+import threading
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
 from weakref import ref
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 
 from fsdpkit.runtime import torch_private
 from fsdpkit.runtime.common.statistics import RunningStatistics
-from fsdpkit.runtime.common.syncing import Syncing
-from fsdpkit.runtime.distributed.barrier import wait_for_all_ranks
-from fsdpkit.runtime.distributed.ranks import rank_and_count
-from fsdpkit.runtime.placement.buckets import GradientBuckets, in_buckets
+from fsdpkit.runtime.distributed.barrier import all_ranks_come, wait_for_all_ranks
+from fsdpkit.runtime.parallel_model import GradientReduction
+from fsdpkit.runtime.placement.buckets import GradientBuckets, average, in_buckets
+from fsdpkit.runtime.placement.drift import Drift
+from fsdpkit.runtime.placement.weights import gradient_of, set_gradient, watchers
 
 _in_backward: "list[ref[ReplicaReduction]]" = []
 
 
-class ReplicaReduction(Syncing):
-    def __init__(self, home: torch.device, overlaps: bool) -> None:
-        """`overlaps` is for a copy that lies on one GPU."""
-        self._home, self._overlaps = home, overlaps
+class ReplicaReduction(GradientReduction):
+    def __init__(self, home: torch.device, overlaps: bool, restyle: Callable[[], None]) -> None:
+        """`overlaps` is for a copy that lies on one GPU. `restyle` is called when `needs_watching` may have changed."""
+        self._home, self._overlaps, self._restyle = home, overlaps, restyle
+        self.drift = Drift(home)
         self._weights: dict[nn.Parameter, None] = {}
         self._statistics = RunningStatistics([])
-        self._queued = False
+        self._lock = threading.RLock()  # backward runs on a thread for each GPU
+        self._backward: int | None = None  # the one whose end we wait for
         self._changed: set[nn.Parameter] = set()  # gradients that have grown since the last finish()
+        self._arrived: set[nn.Parameter] = set()  # gradients that the running backward has computed, not accumulated
+        self._held_back: list[tuple[Callable[..., Any], nn.Parameter]] = []
+        self._has_own_gradients = False  # from autograd.grad, since the last step
+        self._is_alone = False
         # For the weights that backward is expected to reach. All ranks expect the same.
         self._buckets = GradientBuckets([])
         self._averaged_last: dict[nn.Parameter, None] = {}
         self._may_start_early = False
+        watchers.add(self)
+
+    @property
+    def needs_watching(self) -> bool:
+        return (bool(self._changed) or self._has_own_gradients) and self._backward is None and not self._is_alone
 
     def watch(self, weights: Iterable[nn.Parameter], norms: Sequence[nn.Module]) -> None:
         """Before each pass, since weights may have been unfrozen or replaced, and a backward may have failed."""
         known, self._weights = self._weights, {weight: None for weight in weights if weight.requires_grad}
         if known.keys() != self._weights.keys():
             for weight in self._weights:
-                if weight not in known and self._note not in torch_private.gradient_hooks(weight)[1]:
+                if weight not in known and self._note not in (torch_private.gradient_hooks(weight)[1] or {}).values():
+                    weight.register_hook(_Arrival(ref(self), ref(weight)))
                     weight.register_post_accumulate_grad_hook(self._note)
             self._expect(self._weights)
-        if self._statistics.norms is not norms:
+        if len(self._statistics.norms) != len(norms):
             self._statistics = RunningStatistics(norms)
-            # Its collectives would meet ours in another order on a rank that skips a layer.
-            self._may_start_early = not any(isinstance(norm, nn.SyncBatchNorm) for norm in norms)
+        # Its collectives would meet ours in another order on a rank that skips a layer.
+        self._may_start_early = not any(isinstance(norm, nn.SyncBatchNorm) for norm in norms)
         self._statistics.note_forward()
-        if self._queued:
-            self._dequeue()
-            self._buckets.begin()
+        self.abandon(self._backward)
+        self._hold_hooks_back()
 
     @torch.no_grad()
     def finish(self) -> None:
         """Average the gradients that changed on any rank. A weight that no rank used keeps none, as on one GPU."""
-        self._dequeue()
+        if self._has_own_gradients and self._backward is None and self._all_are_here():
+            self._changed.update(self._weights)  # the script may have added them to `.grad` in place
         if not self._changed:
             return
         changed, self._changed = self._changed, set()
-        had_none = {weight for weight in self._weights if weight.grad is None and not self._buckets.holds(weight)}
+        had_none = {each for each in self._weights if gradient_of(each) is None and not self._buckets.holds(each)}
         late = self._buckets.collect()
         weights = list(self._weights)
         used = [weight in changed and weight not in had_none for weight in weights]
         users = torch.tensor(used, dtype=torch.float32).to(self._home, non_blocking=True)
-        in_buckets([users, *self._statistics.take_drifted()], self._home, _average)
+        in_buckets([users, *self._statistics.take_drifted()], self._home, average)
         if not all(used):  # reading the counts stalls a GPU
             weights = [weight for weight, count in zip(weights, users.tolist(), strict=True) if count]
         for weight in had_none.difference(weights):
-            weight.grad = None
+            set_gradient(weight, None)
         for weight in weights:
             if weight not in self._buckets.weights:
-                weight.grad = torch.zeros_like(weight) if weight.grad is None else weight.grad
-                late.append(weight.grad)
-        in_buckets(late, self._home, _average)
+                if (gradient := gradient_of(weight)) is None:
+                    set_gradient(weight, gradient := torch.zeros_like(weight))
+                late.append(gradient)
+        in_buckets(late, self._home, average)
         self._learn(dict.fromkeys(weights))
+        self._restyle()
 
-    def agree_on_statistics(self) -> None:
-        """For forwards that no backward followed."""
+    def agree_before_saving(self) -> None:
+        self.drift.remove_before_saving()
         if self._statistics.drifted:
             wait_for_all_ranks()
-            in_buckets(self._statistics.take_drifted(), self._home, _average)
+            in_buckets(self._statistics.take_drifted(), self._home, average)
+
+    def after_update(self) -> None:
+        self._has_own_gradients = False
+
+    def before_gradient_use(self, weight: nn.Parameter) -> None:
+        if self._changed and self.needs_watching and weight in self._weights and self._all_are_here():
+            has_own, self._has_own_gradients = self._has_own_gradients, False
+            self.finish()
+            self._has_own_gradients = has_own
+            self._restyle()
+
+    def after_gradient_assignment(self, weight: nn.Parameter) -> None:
+        if self._has_own_gradients and weight in self._weights and gradient_of(weight) is not None:
+            self._changed.add(weight)
+
+    def note_arrival(self, weight: nn.Parameter) -> None:
+        self._arrived.add(weight)
+        if self._backward is None:
+            with self._lock:
+                if self._backward is None:
+                    self._backward = torch_private.backward_id()
+                    _in_backward.append(ref(self))
+                    torch_private.after_backward(_AfterBackward(self, self._backward))
+                    self._hold_hooks_back()
+
+    def end_backward(self) -> None:
+        was_returned, self._arrived = bool(self._arrived), set()
+        if was_returned and not torch.is_grad_enabled():  # with a graph, they go into another backward
+            self._has_own_gradients = self.drift.by_own_gradients = True
+            self._expect({})
+        elif not was_returned and (self.syncing or self._held_back):
+            self.finish()
+        self._stop_waiting()
+        held_back, self._held_back = self._held_back, []
+        for hook, weight in held_back:
+            hook(weight)
+
+    def abandon(self, backward: int | None) -> None:
+        """After a backward that raised, the gradients that were on their way go back to their weights."""
+        with self._lock:
+            if backward is not None and backward == self._backward:
+                self._buckets.take_back()
+                self._arrived, self._held_back = set(), []
+                self._stop_waiting()
+
+    def _stop_waiting(self) -> None:
+        self._backward = None
+        _in_backward[:] = [other for other in _in_backward if other() not in (self, None)]
+        self._restyle()
+
+    def _all_are_here(self) -> bool:
+        if not self._is_alone and not all_ranks_come("read gradients"):
+            self._is_alone = True
+            logging.getLogger("fsdpkit").warning(
+                "fsdpkit: only some ranks use gradients that are not yet averaged. Each sees its own, as under DDP."
+            )
+        return not self._is_alone
+
+    def _hold_hooks_back(self) -> None:
+        for weight in self._weights:
+            hooks = torch_private.gradient_hooks(weight)[1]
+            for key, hook in list(hooks.items()) if len(hooks) > 1 else ():
+                if not isinstance(hook, _HeldBack) and hook != self._note:
+                    hooks[key] = _HeldBack(ref(self), hook)
 
     def _learn(self, averaged: dict[nn.Parameter, None]) -> None:
         """Expect what two backwards in a row reached. The halves of a GAN take turns, so there it is nothing."""
@@ -90,31 +183,52 @@ class ReplicaReduction(Syncing):
         self._buckets = GradientBuckets(list(weights) if self._overlaps else [])
 
     def _note(self, weight: nn.Parameter) -> None:
+        self._arrived.discard(weight)
         self._changed.add(weight)
         if self._overlaps and torch.is_grad_enabled():  # create_graph=True, and a bucket would cut that graph
             self._overlaps = False
             self._expect({})
-        if not self.syncing:
-            return
-        if not self._queued:
-            self._queued = True
-            _in_backward.append(ref(self))
-            torch_private.after_backward(self.finish)
         # Of several models in one backward only the first starts early, which keeps the collectives in one order.
-        if self._may_start_early and _in_backward[0]() is self:
+        if self.syncing and self._may_start_early and _in_backward and _in_backward[0]() is self:
             self._buckets.note(weight)
 
-    def _dequeue(self) -> None:
-        self._queued = False
-        _in_backward[:] = [other for other in _in_backward if other() not in (self, None)]
+
+@dataclass(frozen=True)
+class _Arrival:
+    """A hook on a weight's gradient. `autograd.grad` runs it too, and no hook after accumulation."""
+
+    reduction: "ref[ReplicaReduction]"
+    weight: "ref[nn.Parameter]"
+    __torch_unserializable__ = True  # or pickling the weight would warn of it
+
+    def __call__(self, _gradient: Tensor) -> None:
+        if (reduction := self.reduction()) is not None and (weight := self.weight()) is not None:
+            reduction.note_arrival(weight)
 
 
-def take_first_ranks(tensors: Iterable[Tensor], home: torch.device) -> None:
-    if rank_and_count()[1] > 1:
-        dense = [tensor for tensor in tensors if tensor.layout is torch.strided]
-        # As bytes: no backend takes every dtype.
-        in_buckets(dense, home, lambda flat: dist.broadcast(flat.view(torch.uint8), src=0))
+@dataclass(frozen=True)
+class _HeldBack:
+    """Takes the place of one of the script's hooks after accumulation."""
+
+    reduction: "ref[ReplicaReduction]"
+    hook: Callable[..., Any]
+
+    def __call__(self, weight: nn.Parameter) -> None:
+        if (reduction := self.reduction()) is None:
+            self.hook(weight)
+        else:
+            reduction._held_back.append((self.hook, weight))
 
 
-def _average(flat: Tensor) -> None:
-    dist.all_reduce(flat.div_(dist.get_world_size()))
+@dataclass(frozen=True)
+class _AfterBackward:
+    """Autograd calls this when backward ends. If backward raises, it only lets go of it."""
+
+    reduction: ReplicaReduction
+    backward: int
+
+    def __call__(self) -> None:
+        self.reduction.end_backward()
+
+    def __del__(self) -> None:
+        self.reduction.abandon(self.backward)

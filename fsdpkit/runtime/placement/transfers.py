@@ -11,6 +11,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from fsdpkit.plan.decisions import MIB
 from fsdpkit.runtime import torch_private
 from fsdpkit.runtime.common.nested import map_tensors
+from fsdpkit.runtime.common.operation_names import writes_to_first
 
 # These take tensors on several devices as they are, or need the very tensors that they were given.
 _SPAN_DEVICES = frozenset(
@@ -18,9 +19,6 @@ _SPAN_DEVICES = frozenset(
     | {"backward", "grad", "__set__", "_has_compatible_shallow_copy_type"}
 )
 _PAIRWISE = ("_foreach_", "_fused_", "_amp_")
-_IN_PLACE_OPERATORS = frozenset(
-    {"__setitem__"} | {f"__i{name}__" for name in ("add", "sub", "mul", "div", "truediv", "floordiv", "mod", "pow")}
-) | {f"__i{name}__" for name in ("and", "or", "xor", "lshift", "rshift")}
 _UPDATE_STATISTICS = ("batch_norm", "instance_norm")
 # A weight of this many elements draws the computation to itself. A gain or a bias goes to it.
 _HEAVY_WEIGHT = 2**16
@@ -117,7 +115,7 @@ def _written(name: str, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
     """The operands that an operation changes. It has to run where they are."""
     if kwargs.get("out") is not None:
         return gpu_operands([kwargs["out"]], {})
-    if name in _IN_PLACE_OPERATORS or (name.endswith("_") and not name.endswith("__")):
+    if writes_to_first(name):
         return gpu_operands(args[:1], {})
     if name in _UPDATE_STATISTICS:
         return gpu_operands([kwargs.get("running_mean"), *args[1:]], {})

@@ -3,14 +3,20 @@
 import copy
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
+from torch.distributed.tensor import DTensor
 from torch.utils.checkpoint import checkpoint
 
+from fsdpkit.errors import FsdpkitError
+from fsdpkit.plan.decisions import Plan, SplitPlan
+from fsdpkit.runtime.common.entry_points import Wrapper
 from fsdpkit.runtime.common.nested import PLAIN_VALUES, find_tensors
-from fsdpkit.runtime.common.wrapping import around
+from fsdpkit.structure.paths import join
 
 # Buffers that a forward updates, such as running statistics, are no larger than this. Masks can be.
 _LARGEST_STATE = 2**16
@@ -18,15 +24,23 @@ _LARGEST_STATE = 2**16
 _Buffers = list[tuple[nn.Module, str, torch.Tensor]]
 
 
-def checkpoint_activations(block: nn.Module) -> None:
-    block.forward = around(block.forward, _checkpointed, block)
+@dataclass
+class _Block:
+    module: nn.Module
+    path: str
+    is_checked: bool = False  # for edits of its weights
 
 
-def _checkpointed(block: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def checkpoint_activations(model: nn.Module, plan: Plan | SplitPlan, _device: torch.device) -> dict[nn.Module, Wrapper]:
+    blocks = [_Block(model.get_submodule(path), path) for path in plan.checkpointed]
+    return {block.module: partial(_checkpointed, block) for block in blocks}
+
+
+def _checkpointed(block: _Block, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     if not torch.is_grad_enabled():
         return forward(*args, **kwargs)
     # Forward may update BatchNorm statistics or append to a cache. The second run gets copies.
-    buffers = _copy_buffers(_state_of(block))
+    buffers = _copy_buffers(_state_of(block.module))
     arguments = _copy_containers((args, kwargs))
     first_run = [(args, kwargs)]
 
@@ -35,11 +49,40 @@ def _checkpointed(block: nn.Module, forward: Callable[..., Any], /, *args: Any, 
             given_args, given_kwargs = first_run.pop()
             return forward(*given_args, **given_kwargs)
         copied_args, copied_kwargs = _copy_containers(arguments)
-        with _swapped_in(_copy_buffers(buffers)):
+        with _swapped_in(_copy_buffers(buffers)), _refusing_edits(block):
             return forward(*copied_args, **copied_kwargs)
 
     # Passing the tensors tells torch whose random state to keep, and has it notice in-place changes.
     return checkpoint(run, *find_tensors(arguments), use_reentrant=False)
+
+
+@contextmanager
+def _refusing_edits(block: _Block) -> Iterator[None]:
+    """A second run would change a weight twice. A mask or a clamp, which changes nothing then, does no harm.
+
+    Only the first recomputation is checked, since reading the sums stalls a GPU.
+    """
+    before = None if block.is_checked else _checksums(block.module)
+    try:
+        yield
+    finally:  # torch ends a recomputation early, with an exception
+        if before is not None:
+            for (name, old), new in zip(before.items(), _checksums(block.module).values(), strict=True):
+                if (old - new).abs() > 0:
+                    raise FsdpkitError(
+                        f"`{join(block.path, name)}` is changed in forward, which activation checkpointing would do "
+                        "twice a step. Change it in the training loop, or set activation_checkpointing=False."
+                    )
+            block.is_checked = True
+
+
+@torch.no_grad()
+def _checksums(block: nn.Module) -> dict[str, torch.Tensor]:
+    weights = {name: weight for name, weight in block.named_parameters() if weight.is_floating_point()}
+    return {
+        name: torch.linalg.vector_norm(weight.to_local() if isinstance(weight, DTensor) else weight)
+        for name, weight in weights.items()
+    }
 
 
 def _state_of(block: nn.Module) -> _Buffers:

@@ -7,6 +7,9 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from fsdpkit.plan.decisions import Plan, SplitPlan
+from fsdpkit.runtime.common.entry_points import Method, Wrapper
+
 
 class _SumOverRanks(torch.autograd.Function):
     @staticmethod
@@ -20,13 +23,14 @@ class _SumOverRanks(torch.autograd.Function):
         return _SumOverRanks.apply(gradient)
 
 
-def run_on_cpu(norm: nn.SyncBatchNorm) -> None:
-    norm.forward = partial(_forward, norm)  # type: ignore[method-assign]
+def sync_on_cpus(model: nn.Module, _plan: Plan | SplitPlan, device: torch.device) -> dict[nn.Module, Wrapper]:
+    norms = [module for module in model.modules() if isinstance(module, nn.SyncBatchNorm)]
+    return {norm: partial(_forward, norm) for norm in norms if device.type == "cpu"}
 
 
-def _forward(norm: nn.SyncBatchNorm, input: torch.Tensor) -> torch.Tensor:
+def _forward(norm: nn.SyncBatchNorm, forward: Method, /, input: torch.Tensor) -> torch.Tensor:
     if not norm.training:
-        return nn.SyncBatchNorm.forward(norm, input)
+        return forward(input)
     # Channels last; in fp64, because a variance from raw sums loses digits.
     values = input.movedim(1, -1).double()
     rows = values.reshape(-1, norm.num_features)

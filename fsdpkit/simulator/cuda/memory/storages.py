@@ -79,6 +79,7 @@ def own_record(tensor: Tensor) -> Record:
 
 def innermost(tensor: Tensor) -> Tensor:
     """The local tensor of a DTensor or another wrapper."""
+    tensor = getattr(tensor, "_local_tensor", tensor)  # not all that pass for a DTensor can be flattened
     while hasattr(tensor, "__tensor_flatten__"):
         tensor = getattr(tensor, tensor.__tensor_flatten__()[0][0])
     return tensor

@@ -110,6 +110,6 @@ def _note_birth(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
 def _prepare_for(wrapper: type) -> None:
     """A script's own FSDP2 would spend most of a short simulation planning its optimizer's first step."""
     if wrapper.__name__ == "DTensor":
-        from fsdpkit.runtime.fsdp.list_operators import speed_up_list_operators
+        from fsdpkit.simulator.cuda.distributed.list_operators import speed_up_list_operators
 
         speed_up_list_operators()
