@@ -46,7 +46,7 @@ class EntryPoints:
 
     def __getstate__(self) -> dict[str, Any]:
         """A pickle keeps only the name of a bound method, so what is loaded from one must be wrapped again."""
-        return vars(self) | {"_wrapped": {}}
+        return vars(self) | {"_wrapped": {}, "_outermost": None}
 
     def install(self) -> None:
         vars(self.module).update({ATTRIBUTE: self, torch_private.CALL_METHOD: partial(_call, self)})

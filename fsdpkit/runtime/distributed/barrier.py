@@ -36,7 +36,7 @@ _ALONE = (
     "`if rank == 0`, `if accelerator.is_main_process` or `@rank_zero_only`. If you do, a rank is slow or was killed."
 )
 
-_numbers: dict[Purpose, Iterator[int]] = defaultdict(itertools.count)
+_numbers: dict[str, Iterator[int]] = defaultdict(itertools.count)
 
 
 def meet_other_ranks() -> None:
@@ -63,16 +63,17 @@ def _meet(purpose: Purpose, what: str, may_leave: bool) -> str:
     if dist.group.WORLD is None:
         raise FsdpkitError("The weights are spread over a process group that is gone. Save before destroying it.")
     store, ranks = dist.group.WORLD.get_group_store(), dist.get_world_size()
+    prefix = f"{_KEYS} {purpose}"
     while ranks > 1:
-        number = next(_numbers[purpose])
-        key = f"{_KEYS} {purpose}/{number}"
+        number = next(_numbers[prefix])
+        key = f"{prefix}/{number}"
         theirs = store.compare_set(f"{key}/what", "", what).decode() if what else what
         if theirs != what:
             outcome = store.compare_set(key, "", f"one came for {theirs}, and another for {what}").decode()
         elif store.add(f"{key}/count", 1) >= ranks:
             outcome = store.compare_set(key, "", _MET).decode()
             for suffix in ("", "/count", "/what"):  # everybody has left the meeting before
-                store.delete_key(f"{_KEYS} {purpose}/{number - 1}{suffix}")
+                store.delete_key(f"{prefix}/{number - 1}{suffix}")
         elif _wait(store, key, purpose, may_leave):
             outcome = store.get(key).decode()
         else:
@@ -95,7 +96,7 @@ def _wait(store: dist.Store, key: str, purpose: Purpose, may_leave: bool) -> boo
     deadline = time.monotonic() + _GIVE_UP_SECONDS
     while not store.check([key]):
         refuse_to_wait_for_the_dead(store)
-        if time.monotonic() > deadline:
+        if time.monotonic() > deadline and store.compare_set(key, "", _CALLED_OFF).decode() == _CALLED_OFF:
             raise FsdpkitError(complaint)
         time.sleep(_POLL_SECONDS)
     return True

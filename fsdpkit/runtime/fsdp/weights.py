@@ -24,7 +24,6 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from fsdpkit.errors import FsdpkitError
 from fsdpkit.runtime import torch_private
 from fsdpkit.runtime.fsdp import unsharded
 from fsdpkit.runtime.fsdp.tensors.assignment import shard_of
@@ -56,11 +55,12 @@ class ShardedWeight:
         self.awaiting_hooks: tuple[int, Tensor] | None = None  # in which backward, and the gradient so far
         self.gradient_with_graph: Tensor | None = None  # this rank's, after backward(create_graph=True)
 
-        _refuse_old_graphs(turn_into_weight(parameter, shard), name)
+        former = turn_into_weight(parameter, shard)
         self.parameter = cast(ShardedTensor, parameter)
         self.parameter._owner = self._reference = ref(self)
         shard.owners += (self._reference,)
-        self._accumulator = _divert_gradients(self)
+        self._accumulator = _divert_gradients(self.parameter, self)
+        _divert_gradients(former, self)  # for a graph that was built before the recipe, if there is one
         unit.weights.append(self)
         self.reduction.add_weight(self)
 
@@ -146,10 +146,9 @@ def _register(hooks: Hooks, hook: Callable[..., Any]) -> RemovableHandle:
     return handle
 
 
-def _divert_gradients(weight: ShardedWeight) -> Any:
+def _divert_gradients(parameter: Tensor, weight: ShardedWeight) -> Any:
     """See Note [Gradients of a weight]. The accumulator lasts while someone holds it, frozen weight or not."""
-    parameter = weight.parameter
-    if not (parameter.is_floating_point() or parameter.is_complex()):
+    if not (parameter.is_floating_point() or parameter.is_complex()) or parameter.is_inference():
         return None
     was_trainable = parameter.requires_grad
     accumulator = torch.autograd.graph.get_gradient_edge(parameter.requires_grad_(True)).node
@@ -167,13 +166,3 @@ def _take_gradient(reference: "ref[ShardedWeight]", gradients: tuple[Tensor | No
     return (None,)
 
 
-def _refuse_old_graphs(former: Tensor, name: str) -> None:
-    def refuse(_gradient: Tensor) -> None:
-        raise FsdpkitError(
-            f"A tensor that was computed from `{name}` before the recipe was applied has been used in training, so "
-            "that weight would never get its gradient. Compute it again after the recipe, or in each forward."
-        )
-
-    if former.requires_grad:
-        torch_private.clear_gradient_hooks(former)
-        former.register_hook(refuse)

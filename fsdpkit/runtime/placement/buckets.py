@@ -113,6 +113,6 @@ def _flat_like(tensors: Sequence[Tensor], device: torch.device) -> tuple[Tensor,
     pieces, start = [], 0
     for tensor in tensors:
         dense = tensor if tensor.is_contiguous() else torch.empty_like(tensor, device="meta")
-        pieces.append(flat.as_strided(tensor.shape, dense.stride(), start))
+        pieces.append(flat.as_strided(tensor.shape, dense.stride(), start).detach())  # which autograd takes for no view
         start += tensor.numel()
     return flat, pieces

@@ -46,13 +46,12 @@ class Drift:
                 "fsdpkit: only some ranks have changed the weights by hand. Each keeps its own, as under DDP."
             )
             return
-        own = torch.stack([_checksum(weight).to(self._home) for weight in weights])
-        differs = (own != mean_over_ranks(own, self._home)).float()
-        for weight, share in zip(weights, mean_over_ranks(differs, self._home).tolist(), strict=True):
-            if share and takes_mean and weight.is_floating_point():
+        if takes_mean:
+            for weight in (weight for weight in weights if weight.requires_grad):
                 weight.data.copy_(mean_over_ranks(weight, self._home))
-            elif share:
-                take_first_ranks([weight.data], self._home)
+        own = torch.stack([_checksum(weight).to(self._home) for weight in weights])
+        differs = mean_over_ranks((own != mean_over_ranks(own, self._home)).any(dim=1).float(), self._home).tolist()
+        take_first_ranks([weight.data for weight, share in zip(weights, differs, strict=True) if share], self._home)
         self.note_update(weights)
 
     def remove_before_saving(self) -> None:
@@ -62,7 +61,8 @@ class Drift:
 
     def _were_written(self, weights: Sequence[nn.Parameter]) -> bool:
         first, self._first_checksums = self._first_checksums, {}
-        if any(self._writes.get(weight) != torch_private.write_count(weight) for weight in weights):
+        counts = [(weight, torch_private.write_count(weight)) for weight in weights]
+        if [weight for weight, count in counts if self._writes.setdefault(weight, count) != count]:
             return True
         changes = [(_checksum(weight).to(self._home) - old.to(self._home)).abs() for weight, old in first.items()]
         return bool(changes) and bool(torch.stack(changes).max() > 0)
@@ -78,4 +78,5 @@ def take_first_ranks(tensors: Iterable[Tensor], home: torch.device) -> None:
 def _checksum(weight: Tensor) -> Tensor:
     with torch_private.subclasses_off():
         values = torch.view_as_real(weight) if weight.is_complex() else weight
-        return values.sum(dtype=torch.float32 if values.dtype.itemsize <= 4 else None).float()
+        values = values if values.is_floating_point() else values.float()
+        return torch.stack([values.sum().float(), torch.linalg.vector_norm(values).float()])

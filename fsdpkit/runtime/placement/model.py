@@ -106,6 +106,8 @@ class SplitModel(ParallelModel):
         self._weights = {each: None for table in tables for each in table.values() if isinstance(each, nn.Parameter)}
         self._norms = [module for module in self.modules if is_norm(module)]
         give_class(self._weights, self._kind)
+        for entry_points in self.modules.values():  # in a copy, this is the first that we see of them
+            entry_points.wrap_methods()
 
     def manages(self, weight: torch.Tensor) -> bool:
         return weight in self.weights

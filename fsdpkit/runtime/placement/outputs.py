@@ -37,6 +37,8 @@ class StageOutput(Tensor):
             result = super().__torch_function__(function, (cls,), args, kwargs)
         if ours is None or name == "grad":
             return map_tensors(plain, result)
+        if name in ("to", "cuda") and result.device != ours.device:  # where the script says, scalar or not
+            return attracting(plain(result), ours.home)
         return map_tensors(lambda made: made if any(made is t for t in tensors) else _derived(made, ours), result)
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -18,7 +19,7 @@ _SPAN_DEVICES = frozenset(
     {"to", "copy_", "type_as", "view_as", "expand_as", "reshape_as", "is_same_size", "is_set_to", "module_load"}
     | {"backward", "grad", "__set__", "_has_compatible_shallow_copy_type"}
 )
-_PAIRWISE = ("_foreach_", "_fused_", "_amp_")
+_PAIRWISE = ("_fused_", "_amp_")
 _UPDATE_STATISTICS = ("batch_norm", "instance_norm")
 # A weight of this many elements draws the computation to itself. A gain or a bias goes to it.
 _HEAVY_WEIGHT = 2**16
@@ -79,11 +80,26 @@ class TransferCache:
 
     def call(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         tensors = operands(args, kwargs)
-        if len(tensors) > 1 and len({t.device for t in tensors if t.is_cuda}) > 1 and not spans_devices(function):
+        if len(tensors) < 2 or len({tensor.device for tensor in tensors if tensor.is_cuda}) < 2:
+            return function(*args, **kwargs)
+        if getattr(function, "__name__", "").startswith("_foreach_"):
+            return self._call_for_each(function, args, kwargs)
+        if not spans_devices(function):
             self.strays += 1
             device = self._meeting_place(function, args, kwargs)
             args, kwargs = map_tensors(lambda tensor: self.bring(tensor, device), (args, kwargs))
         return function(*args, **kwargs)
+
+    def _call_for_each(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        """Once for each GPU that the first list has tensors on."""
+        first = next(value for value in args if isinstance(value, tuple | list))
+        results: dict[int, Tensor] = {}
+        for device in dict.fromkeys(tensor.device for tensor in first):
+            places = [place for place, tensor in enumerate(first) if tensor.device == device]
+            parts = [[value[place] for place in places] if isinstance(value, tuple | list) else value for value in args]
+            made = function(*map_tensors(partial(self.bring, device=device), parts), **kwargs)
+            results.update(zip(places, made or (), strict=False))
+        return first if function.__name__.endswith("_") else [results[place] for place in range(len(first))]
 
     def drop_large_copies(self, but: Sequence[Tensor]) -> None:
         """When a module begins, of all but its arguments, which a residual connection is about to need."""

@@ -46,7 +46,8 @@ class WatchedParameter(nn.Parameter):
         if torch_private.subclasses_are_on():  # a tool that has turned them off only looks on
             for watcher in list(watchers):
                 watcher.before_gradient_use(self)
-        return self._handed_over(gradient_of(self))
+        gradient = gradient_of(self)
+        return self.handed_over(gradient) if isinstance(self, StageParameter) else gradient  # it may have changed class
 
     @grad.setter
     def grad(self, gradient: Tensor | None) -> None:
@@ -57,9 +58,6 @@ class WatchedParameter(nn.Parameter):
     @grad.deleter
     def grad(self) -> None:
         self.grad = None
-
-    def _handed_over(self, gradient: Tensor | None) -> Tensor | None:
-        return gradient
 
     def _beside(self, values: Tensor) -> Tensor:
         return values
@@ -106,7 +104,7 @@ class StageParameter(WatchedParameter):
         """`parameters_to_vector` asks this, and refuses weights on several GPUs."""
         return self.home.index if self.is_cuda else -1
 
-    def _handed_over(self, gradient: Tensor | None) -> Tensor | None:
+    def handed_over(self, gradient: Tensor | None) -> Tensor | None:
         # In place, since a script may assign to its `.data`, or keep it.
         if type(gradient) is Tensor and gradient.is_cuda and gradient.device != self.home and not gradient.is_sparse:
             vars(gradient).update(home=self.home, stage=gradient.device)

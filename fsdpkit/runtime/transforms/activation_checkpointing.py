@@ -14,6 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 from fsdpkit.errors import FsdpkitError
 from fsdpkit.plan.decisions import Plan, SplitPlan
+from fsdpkit.runtime import torch_private
 from fsdpkit.runtime.common.entry_points import Wrapper
 from fsdpkit.runtime.common.nested import PLAIN_VALUES, find_tensors
 from fsdpkit.structure.paths import join
@@ -22,6 +23,7 @@ from fsdpkit.structure.paths import join
 _LARGEST_STATE = 2**16
 
 _Buffers = list[tuple[nn.Module, str, torch.Tensor]]
+_Tables = list[tuple[dict[str, Any], dict[str, Any]]]  # a module's own dict of parameters, and a copy
 
 
 @dataclass
@@ -41,7 +43,7 @@ def _checkpointed(block: _Block, forward: Callable[..., Any], /, *args: Any, **k
         return forward(*args, **kwargs)
     # Forward may update BatchNorm statistics or append to a cache. The second run gets copies.
     buffers = _copy_buffers(_state_of(block.module))
-    arguments = _copy_containers((args, kwargs))
+    arguments, weights = _copy_containers((args, kwargs)), _weights_of(block.module)
     first_run = [(args, kwargs)]
 
     def run(*_tensors: torch.Tensor) -> Any:
@@ -49,7 +51,7 @@ def _checkpointed(block: _Block, forward: Callable[..., Any], /, *args: Any, **k
             given_args, given_kwargs = first_run.pop()
             return forward(*given_args, **given_kwargs)
         copied_args, copied_kwargs = _copy_containers(arguments)
-        with _swapped_in(_copy_buffers(buffers)), _refusing_edits(block):
+        with _swapped_in(_copy_buffers(buffers)), _as_they_were(weights), _refusing_edits(block):
             return forward(*copied_args, **copied_kwargs)
 
     # Passing the tensors tells torch whose random state to keep, and has it notice in-place changes.
@@ -83,6 +85,24 @@ def _checksums(block: nn.Module) -> dict[str, torch.Tensor]:
         name: torch.linalg.vector_norm(weight.to_local() if isinstance(weight, DTensor) else weight)
         for name, weight in weights.items()
     }
+
+
+def _weights_of(block: nn.Module) -> _Tables:
+    tables = (torch_private.parameter_table(module) for module in block.modules())
+    return [(table, dict(dict.items(table))) for table in tables if table]
+
+
+@contextmanager
+def _as_they_were(weights: _Tables) -> Iterator[None]:
+    """`torch.func.functional_call` has put the block's own weights back by the time of backward."""
+    current = [(table, dict(dict.items(table))) for table, _ in weights]
+    for table, earlier in weights:
+        table.update(earlier)
+    try:
+        yield
+    finally:
+        for table, later in current:
+            table.update(later)
 
 
 def _state_of(block: nn.Module) -> _Buffers:

@@ -161,12 +161,16 @@ def test_bad_paths_damage_and_other_models_are_refused_before_the_model_changes(
 
 def test_one_ranks_share_is_not_saved_as_the_model(tmp_path):
     plain, model = pair(StemAndPairs)
-    with pytest.raises(FsdpkitError, match="only this rank's share"):
-        torch.save(model.state_dict(), io.BytesIO())
+    if dist.get_rank() == 0:
+        with patch.object(barrier, "PATIENCE_SECONDS", 0.1), pytest.raises(FsdpkitError, match="only this rank's share"):
+            torch.save(model.state_dict(), io.BytesIO())
+    dist.barrier()
     kept = copy.deepcopy(model.state_dict())  # as early stopping does
     train(model, optimizer := adamw(model), CASES["stem_and_pairs"], [0])
-    with pytest.raises(FsdpkitError, match="only this rank's share"):
-        torch.save(optimizer.state_dict(), io.BytesIO())
+    torch.save([kept, optimizer.state_dict()], file := io.BytesIO())
+    weights, moments = torch.load(io.BytesIO(file.getvalue()))
+    torch.testing.assert_close(weights, plain.state_dict(), rtol=0, atol=0)
+    assert [state["exp_avg"].shape for state in moments["state"].values()] == [p.shape for p in plain.parameters()]
     model.load_state_dict(kept)
     assert_same_weights(plain, model, tolerance=0)
 
@@ -174,7 +178,7 @@ def test_one_ranks_share_is_not_saved_as_the_model(tmp_path):
 @pytest.mark.parametrize("advice", ["save them", "evaluate and generate"])
 def test_a_rank_that_acts_alone_is_told_so(advice, tmp_path):
     _, model = pair(StemAndPairs)
-    with patch.multiple(barrier, _COMPLAIN_SECONDS=0.1, _GIVE_UP_SECONDS=0.1, _KEYS="alone"), torch.no_grad():
+    with patch.multiple(barrier, PATIENCE_SECONDS=0.1, _GIVE_UP_SECONDS=0.1, _KEYS="alone"), torch.no_grad():
         if dist.get_rank() == 0:
             with pytest.raises(FsdpkitError, match=f"{advice}.* on every rank"):
                 fsdpkit.export(model, tmp_path / "a.safetensors") if "save" in advice else model(torch.ones(2, 3, 8, 8))

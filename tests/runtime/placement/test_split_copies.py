@@ -76,11 +76,13 @@ def test_ranks_start_alike_and_may_use_different_weights():
         assert_same_gradients(plain, model)
 
 
-def test_a_layer_that_is_added_later_is_refused():
-    _, split = pair(TwoHalves, placement=HALVES)
-    split.second.out = nn.Linear(15, 2)
-    with pytest.raises(FsdpkitError, match="`out` was added to Second"):
-        split(torch.randn(4, 8))
+def test_a_layer_that_is_added_later_trains_from_the_first_ranks_values():
+    plain, split = pair(TwoHalves, placement=HALVES)
+    for model, seed in ((plain, 0), (split, dist.get_rank())):
+        torch.manual_seed(seed)
+        model.second.out = nn.Linear(15, 5).to(default_device())
+    backward_both(plain, split, CASES["two_halves"])
+    assert_same_gradients(plain, split)
 
 
 def test_too_many_processes_are_refused_with_the_command():

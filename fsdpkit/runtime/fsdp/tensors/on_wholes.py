@@ -298,7 +298,7 @@ class _Call:
         is_fresh = is_fresh and held is not None and not held.is_lent and held.values.device.type == device
         if owner is not None:
             exact = is_target or self._needs_digits(link, device)
-            if not (exact and is_fresh) and (lent := owner.borrow(exact, is_target, self._is_needed_in_backward)):
+            if not (exact and is_fresh) and (lent := owner.borrow(exact, is_target, self._is_needed_in_backward(link))):
                 return lent
         if is_fresh and held is not None:
             return held
@@ -308,9 +308,9 @@ class _Call:
             values = shard.layout.gather(shard.local)
             return Whole(values if values.device.type == device else values.to(device), shard, shard.version)
 
-    @property
-    def _is_needed_in_backward(self) -> bool:
-        return self.name not in operations.LOOKUPS and self.name not in operations.PASSED_ON
+    def _is_needed_in_backward(self, link: Link) -> bool:
+        only_picks = self.name in operations.LOOKUPS or self.name in operations.PASSED_ON
+        return not only_picks and not isinstance(link.source, Shard)
 
     def _needs_digits(self, link: Link, device: str) -> bool:
         """Whether the plain model would use a weight's fp32 digits here."""
