@@ -20,6 +20,7 @@ from fsdpkit import recipes
 from fsdpkit.demo.cpu_products import products_in_fp32
 from fsdpkit.demo.demo_model import CONTEXT, NextCharacter, python_reference
 from fsdpkit.plan.decisions import MIB
+from fsdpkit.plan.precision import Precision
 from fsdpkit.runtime.description import describe
 
 RANKS = 2
@@ -59,7 +60,7 @@ def _on_rank(rank: int, store: str, gpus: int, steps: int) -> None:
             print(line, flush=True)
 
     torch.manual_seed(rank)
-    precision = "fp16" if gpus and not torch.cuda.is_bf16_supported(including_emulation=False) else "bf16"
+    precision: Precision = "fp16" if gpus and not torch.cuda.is_bf16_supported(including_emulation=False) else "bf16"
     # Units far smaller than the default, so that a model this small has several.
     model = recipes.transformer(precision=precision, unit_bytes=2 * MIB).apply(NextCharacter())
     show(f"model = recipes.transformer(precision={precision!r}, unit_bytes=2 * 2**20).apply(NextCharacter())\n")

@@ -6,15 +6,11 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from fsdpkit.errors import FsdpkitError, nearest
+from fsdpkit.errors import FsdpkitError
 
 VERSION = 1
 _MOST_BYTES = 2**24
 _REMEDY = "Make a new one with `fsdpkit plan --save`."
-OPTIONS = (
-    "precision parallelism activation_checkpointing cpu_offload unit_bytes idle_bytes shard_ranks stages "
-    "placement micro_batches blocks keep_fp32"
-)
 
 
 @dataclass(frozen=True)
@@ -76,8 +72,6 @@ def plan_from_json(content: str | bytes) -> SavedPlan:
     if version > VERSION:
         raise FsdpkitError(f"it has version {version}, and this fsdpkit reads up to {VERSION}. Upgrade fsdpkit.")
     options = _section(stored, "options")
-    for name in options.keys() - set(OPTIONS.split()):
-        raise FsdpkitError(f"there is no option {name!r}. {nearest(name, OPTIONS.split())}")
     return SavedPlan(options, _record(Fingerprint, stored, "model"), _record(Hardware, stored, "hardware"))
 
 

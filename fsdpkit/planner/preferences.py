@@ -1,30 +1,20 @@
-"""The options of a recipe, checked when it is made."""
+"""The options of a recipe. Each is declared here, once, and checked when the recipe is made."""
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields
 from typing import Any, Literal, get_args
-
-from torch import nn
 
 from fsdpkit.errors import FsdpkitError, nearest
 from fsdpkit.plan.precision import PRECISIONS, Precision
 from fsdpkit.plan.saved import SavedPlan, read_plan
+from fsdpkit.planner.options import flag, gpus_of_modules, number, one_of, option, options_of, selectors
 from fsdpkit.structure.paths import Selector
 
 Family = Literal["auto", "transformer", "convnet"]
 Parallelism = Literal["auto", "shard", "split", "replicate"]
 
-# How Lightning, Accelerate and torch spell the precisions, to suggest ours.
-_OTHER_SPELLINGS = {
-    "bf16": ("bf16-mixed", "bfloat16", "torch.bfloat16"),
-    "fp16": ("16", "16-mixed", "half", "float16", "torch.float16"),
-    "fp32": ("32", "32-true", "no", "float32", "torch.float32"),
-}
-_LAYOUT_OPTIONS = {
-    **dict.fromkeys(("placement", "stages", "micro_batches"), "split"),
-    **dict.fromkeys(("cpu_offload", "unit_bytes", "idle_bytes", "shard_ranks"), "shard"),
-}
+_BYTES = number(0, "Give a number of bytes, like 64 * 2**20")
 
 
 @dataclass(frozen=True)
@@ -32,44 +22,83 @@ class Preferences:
     """What the user asked for. `None` leaves a choice to fsdpkit."""
 
     family: Family = "auto"
-    precision: Precision | None = None
-    parallelism: Parallelism = "auto"
-    example: Any = field(default=None, compare=False, repr=False)
-    placement: Mapping[Selector, int] | None = field(default=None, hash=False)
-    blocks: Sequence[Selector] = ()
-    keep_fp32: Sequence[Selector] = ()
-    activation_checkpointing: bool | int | None = None  # a number counts blocks, from the first
-    cpu_offload: bool | None = None
-    plan: Any = field(default=None, hash=False)
-    unit_bytes: int | None = None
-    idle_bytes: int | None = None
-    shard_ranks: int | None = None
-    stages: int | None = None
-    micro_batches: int | None = None
+    precision: Precision | None = option(
+        '`"bf16"`, `"fp16"` or `"fp32"`',
+        "The Trainer or Accelerator decides. `apply` takes bf16 on a GPU that has it, else fp32",
+        one_of(PRECISIONS),
+    )
+    parallelism: Parallelism = option(
+        '`"auto"`, `"shard"`, `"split"` or `"replicate"`',
+        "Planned, or else sharded",
+        one_of(get_args(Parallelism)),
+        default="auto",
+    )
+    example: Any = option(
+        "One batch of `forward`'s inputs, so that activations are counted: a tensor, a tuple or a dict",
+        "The framework's first batch, if there is one",
+        in_plan_file=False,
+        compare=False,
+        repr=False,
+    )
+    placement: Mapping[Selector, int] | None = option(
+        "A dict from modules to GPUs, counted within one copy", "Planned", gpus_of_modules, layout="split", hash=False
+    )
+    blocks: Sequence[Selector] = option(
+        "Modules to treat as blocks. They replace the detected blocks that they overlap",
+        "Detected",
+        selectors,
+        default=(),
+    )
+    keep_fp32: Sequence[Selector] = option(
+        "Modules to gather in fp32 and run outside autocast", "None", selectors, default=()
+    )
+    activation_checkpointing: bool | int | None = option(
+        "`True` runs every block again in backward; a number, that many from the first",
+        "Planned, or else off",
+        number(0, "Use True, False, None or a number of blocks", or_bool=True),
+    )
+    cpu_offload: bool | None = option(
+        "`True` keeps shards, gradients and optimizer state in RAM", "Planned, or else off", flag, layout="shard"
+    )
+    plan: Any = option("A plan file, which sets the other options", "None", in_plan_file=False, hash=False)
+    unit_bytes: int | None = option(
+        "Blocks are merged up to this many bytes of fp32 weights", "32 MiB", _BYTES, layout="shard"
+    )
+    idle_bytes: int | None = option(
+        "How much may stay gathered while not in use. `0` uses the least memory",
+        "256 MiB for a transformer, 1 GiB for a convnet",
+        _BYTES,
+        layout="shard",
+    )
+    shard_ranks: int | None = option(
+        "How many neighbouring ranks share one copy of the model",
+        "One machine's, if that fits",
+        number(1, "Give a number of ranks, like 8"),
+        layout="shard",
+    )
+    stages: int | None = option(
+        "How many GPUs one copy is split over",
+        "All that the rank has",
+        number(1, "Give a number of GPUs, like 8"),
+        layout="split",
+    )
+    micro_batches: int | None = option(
+        "How many parts a batch is cut into, so that stages work at the same time",
+        "1",
+        number(1, "Give a number of parts, like 8"),
+        layout="split",
+    )
 
     def __post_init__(self) -> None:
         if self.plan is not None:
             self._take_options_from_plan()
-        _check_choice("family", self.family, get_args(Family))
-        _check_choice("parallelism", self.parallelism, get_args(Parallelism))
-        if self.precision is not None:
-            _check_choice("precision", self.precision, PRECISIONS)
-        if not isinstance(self.cpu_offload, bool | None):
-            raise FsdpkitError(f"cpu_offload={self.cpu_offload!r} is not valid. Use True, False or None.")
-        if not isinstance(blocks := self.activation_checkpointing, int | None) or (blocks or 0) < 0:
-            raise FsdpkitError(
-                f"activation_checkpointing={blocks!r} is not valid. Use True, False, None or a number of blocks."
-            )
-        for option in ("unit_bytes", "idle_bytes"):
-            if (value := getattr(self, option)) is not None and (type(value) is not int or value < 0):
-                raise FsdpkitError(f"{option}={value!r} is not valid. Give a number of bytes, like 64 * 2**20.")
-        for option, unit in {"shard_ranks": "ranks", "stages": "GPUs", "micro_batches": "parts"}.items():
-            if (value := getattr(self, option)) is not None and (type(value) is not int or value < 1):
-                raise FsdpkitError(f"{option}={value!r} is not valid. Give a number of {unit}, like 8.")
-        for option in ("blocks", "keep_fp32"):
-            object.__setattr__(self, option, _selectors(option, getattr(self, option)))
-        if self.placement is not None:
-            object.__setattr__(self, "placement", _placement(self.placement, self.stages))
+        one_of(get_args(Family))("family", self.family)
+        defaults = {each.name: each.default for each in fields(self)}
+        for name, declared in OPTIONS.items():
+            value = getattr(self, name)
+            object.__setattr__(self, name, defaults[name] if value is None else declared.check(name, value))
+        if self.placement and self.stages is not None and (last := max(self.placement.values())) >= self.stages:
+            raise FsdpkitError(f"placement= names GPU {last}, but stages={self.stages}. GPUs are counted from 0.")
         self._refuse_options_of_other_layouts()
 
     def _take_options_from_plan(self) -> None:
@@ -79,16 +108,18 @@ class Preferences:
         if not isinstance(plan, SavedPlan):
             raise FsdpkitError(f"plan= takes the path of a file from `fsdpkit plan --save`, not {plan!r:.80}.")
         object.__setattr__(self, "plan", plan)
-        for option, planned in plan.options.items():
-            given = getattr(self, option)
+        for name, planned in plan.options.items():
+            if name not in (known := [each for each, declared in OPTIONS.items() if declared.in_plan_file]):
+                raise FsdpkitError(f"Cannot use the plan: there is no option {name!r}. {nearest(name, known)}")
+            given = getattr(self, name)
             if given not in (None, "auto", ()) and given != (tuple(planned) if isinstance(planned, list) else planned):
-                raise FsdpkitError(f"The plan has {option}={planned!r}, and the recipe {given!r}. Set it in one place.")
-            object.__setattr__(self, option, planned)
+                raise FsdpkitError(f"The plan has {name}={planned!r}, and the recipe {given!r}. Set it in one place.")
+            object.__setattr__(self, name, planned)
 
     @property
     def shards(self) -> bool:
         """Whether sharding was named, or an option that only it has."""
-        options = (getattr(self, option) for option, layout in _LAYOUT_OPTIONS.items() if layout == "shard")
+        options = (getattr(self, name) for name, declared in OPTIONS.items() if declared.layout == "shard")
         return self.parallelism == "shard" or any(value is not None and value is not False for value in options)
 
     @property
@@ -102,46 +133,12 @@ class Preferences:
 
     def _refuse_options_of_other_layouts(self) -> None:
         layout = "split" if self.splits and self.parallelism == "auto" else self.parallelism
-        for option, needed in _LAYOUT_OPTIONS.items():
-            value = getattr(self, option)
-            if value is not None and value is not False and needed != layout.replace("auto", "shard"):
+        for name, declared in OPTIONS.items():
+            value, needed = getattr(self, name), declared.layout
+            if needed and value is not None and value is not False and needed != layout.replace("auto", "shard"):
                 raise FsdpkitError(
-                    f"{option}= is for parallelism={needed!r}, and this recipe's is {layout!r}. Change one of the two."
+                    f"{name}= is for parallelism={needed!r}, and this recipe's is {layout!r}. Change one of the two."
                 )
 
 
-def _placement(given: Any, stages: int | None) -> dict[Selector, int]:
-    if not isinstance(given, Mapping) or not given:
-        raise FsdpkitError(f"placement={given!r:.80} is not valid. Give a dict like {{'encoder': 0, 'decoder': 1}}.")
-    placement = {}
-    for selector, gpu in zip(_selectors("placement", given), given.values(), strict=True):
-        number = str(gpu).removeprefix("cuda:")
-        if not number.isdecimal():
-            raise FsdpkitError(f"placement= gives {selector!r} the GPU {gpu!r}. Give its number, counted from 0.")
-        if stages is not None and int(number) >= stages:
-            raise FsdpkitError(f"placement= names GPU {number}, but stages={stages}. GPUs are counted from 0.")
-        placement[selector] = int(number)
-    return placement
-
-
-def _check_choice(option: str, value: object, choices: Sequence[str]) -> None:
-    if value not in choices:
-        known = [choice for choice in choices if str(value) in _OTHER_SPELLINGS.get(choice, ())]
-        raise FsdpkitError(
-            f"{option}={value!r} is not valid. {nearest(str(value), known or choices)} "
-            f"The choices are {', '.join(map(repr, choices))}."
-        )
-
-
-def _selectors(option: str, given: Any) -> tuple[Selector, ...]:
-    if given is None:
-        return ()
-    many = isinstance(given, Iterable) and not isinstance(given, str | nn.Module)
-    selectors: tuple[Any, ...] = tuple(given) if many else (given,)
-    for selector in selectors:
-        if not isinstance(selector, str) and not (isinstance(selector, type) and issubclass(selector, nn.Module)):
-            raise FsdpkitError(
-                f"{option}= takes module classes and paths such as 'encoder.layers.*', "
-                f"but was given an object of type {type(selector).__name__}."
-            )
-    return selectors
+OPTIONS = options_of(Preferences)

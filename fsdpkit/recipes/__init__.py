@@ -1,36 +1,44 @@
-"""Named preferences. Each function takes the options that docs/recipes.md lists, and gives a `Recipe`."""
+"""Named preferences. Each function takes the same options, which `help()` lists, and gives a `Recipe`."""
 
-from dataclasses import fields
-from typing import Any
+import inspect
+from collections.abc import Callable
+from typing import Any, ParamSpec
 
 from fsdpkit.errors import FsdpkitError, nearest
-from fsdpkit.planner.preferences import Family
+from fsdpkit.planner.options import help_text
+from fsdpkit.planner.preferences import OPTIONS, Family
 from fsdpkit.recipes.recipe import Recipe
 
 __all__ = ["Recipe", "auto", "convnet", "transformer"]
 
-
-def transformer(**options: Any) -> Recipe:
-    """For models whose weights dominate: a unit is released after use, and gathered again in backward."""
-    return _recipe("transformer", options)
+Options = ParamSpec("Options")
 
 
-def convnet(**options: Any) -> Recipe:
-    """For models whose activations dominate: more weights stay gathered from forward to backward."""
-    return _recipe("convnet", options)
+def _named(family: Family, summary: str, kind: Callable[Options, Recipe]) -> Callable[Options, Recipe]:
+    """A function with the options of `kind` as its keywords, for `help()`, editors and type checkers alike."""
 
-
-def auto(**options: Any) -> Recipe:
-    """`convnet` if most weights are convolution kernels, else `transformer`."""
-    return _recipe("auto", options)
-
-
-def _recipe(family: Family, options: dict[str, Any]) -> Recipe:
-    known = [field.name for field in fields(Recipe) if field.name != "family"]
-    for option in options:
-        if option not in known:
+    def recipe(**options: Any) -> Recipe:
+        for name in options.keys() - OPTIONS.keys():
             raise FsdpkitError(
-                f"recipes.{family}() has no option {option!r}. {nearest(option, known)} "
-                f"The options are {', '.join(known)}."
+                f"recipes.{family}() has no option {name!r}. {nearest(name, OPTIONS)} "
+                f"The options are {', '.join(OPTIONS)}."
             )
-    return Recipe(family=family, **options)
+        return Recipe(family=family, **options)
+
+    declared = inspect.signature(kind).parameters
+    keywords = [declared[name].replace(kind=inspect.Parameter.KEYWORD_ONLY) for name in OPTIONS]
+    vars(recipe)["__signature__"] = inspect.Signature(keywords, return_annotation=Recipe)
+    recipe.__name__ = recipe.__qualname__ = family
+    recipe.__doc__ = f"{summary}\n\n{help_text(kind)}"
+    return recipe  # type: ignore[return-value]
+
+
+transformer = _named(
+    "transformer",
+    "For models whose weights dominate: a unit is released after use, and gathered again in backward.",
+    Recipe,
+)
+convnet = _named(
+    "convnet", "For models whose activations dominate: more weights stay gathered from forward to backward.", Recipe
+)
+auto = _named("auto", "`convnet` if most weights are convolution kernels, else `transformer`.", Recipe)

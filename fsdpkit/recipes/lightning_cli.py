@@ -3,11 +3,12 @@
 from typing import Any
 
 from fsdpkit.integrations.lightning.undecided import UndecidedStrategy, pass_for_a_strategy
+from fsdpkit.planner.options import help_text
 from fsdpkit.recipes.recipe import Recipe
 
 
 class RecipeStrategy(UndecidedStrategy):
-    """Train under an fsdpkit recipe. The arguments are the recipe's options."""
+    __doc__ = f"Train under an fsdpkit recipe.\n\n{help_text(Recipe)}"
 
     def __init__(self, **options: Any) -> None:
         super().__init__(Recipe(**options), {})

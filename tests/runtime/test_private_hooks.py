@@ -57,9 +57,70 @@ def test_shapes_without_values():
 
 def test_gradient_hooks():
     tensor = torch.zeros(1, requires_grad=True)
-    assert torch_private.gradient_hooks(tensor) == ([], [])
+    assert torch_private.gradient_hooks(tensor) == (None, None)
     tensor.register_hook(abs), tensor.register_post_accumulate_grad_hook(print)
-    assert torch_private.gradient_hooks(tensor) == ([abs], [print])
+    before, after = torch_private.gradient_hooks(tensor)
+    assert (list(before.values()), list(after.values())) == ([abs], [print])
+    torch_private.clear_gradient_hooks(tensor)
+    (-tensor).sum().backward()
+    assert tensor.grad == -1 and before
+
+
+def test_backward_keeps_graph():
+    loss, seen = 3 * torch.ones((), requires_grad=True), []
+    loss.register_hook(lambda _: seen.append(torch_private.backward_keeps_graph()))
+    loss.backward(retain_graph=True), loss.backward()
+    assert seen == [True, False]
+
+
+def test_a_tensor_changes_its_contents_and_class_in_place():
+    tensor, other = nn.Parameter(torch.zeros(2)), torch.ones(3)
+    view = tensor[:1]
+    torch_private.exchange_contents(tensor, other)
+    torch_private.set_class(tensor, torch.Tensor)
+    assert type(tensor) is torch.Tensor and tensor.tolist() == [1, 1, 1] and view.tolist() == [0]
+    torch_private.mark_as_parameter(other := other.as_subclass(type("Marked", (torch.Tensor,), {})))
+    assert isinstance(other, nn.Parameter)
+
+
+def test_storage_users():
+    tensor = torch.zeros(4)
+    assert torch_private.storage_users(tensor) == 1
+    view = tensor.detach()
+    assert torch_private.storage_users(view) == 2
+
+
+def test_operators():
+    operators = (torch.ops.aten.add_, torch.ops.aten.add_.Tensor, torch.ops.aten.add.Tensor)
+    assert list(map(torch_private.changes_arguments, operators)) == [True, True, False]
+    assert list(map(torch_private.operator_name, (*operators, torch.add))) == [*["aten::add_"] * 2, "aten::add", None]
+
+
+def test_where_code_runs():
+    def places(_):
+        seen.append((torch_private.in_custom_function(), torch_private.in_functorch()))
+        with torch_private.outside_functorch():
+            assert not torch_private.in_functorch()
+        return _
+
+    seen = []
+    custom = type("Custom", (torch.autograd.Function,), {"forward": staticmethod(lambda _, x: places(x))})
+    for run in (places, custom.apply, torch.vmap(places)):
+        run(torch.ones(2))
+    assert seen == [(False, False), (True, False), (False, True)]
+    assert not torch.vmap(lambda x: x * (not torch_private.is_functorchs(x)))(torch.ones(2)).any()
+
+
+def test_subclasses_off():
+    with torch_private.subclasses_off():
+        assert not torch_private.subclasses_are_on()
+    assert torch_private.subclasses_are_on()
+
+
+def test_a_module_is_called_through_one_method():
+    module = nn.Sequential(nn.Identity())
+    vars(module)[torch_private.CALL_METHOD] = lambda: "ours"
+    assert module() == "ours" and list(torch_private.child_table(module)) == ["0"]
 
 
 def test_modules_read_their_parameter_table():
@@ -95,10 +156,8 @@ def test_transformers_sees_the_fsdp_mark():
     assert is_fsdp_managed_module(module)
 
 
-# make_loss_scaling_agree: test_an_overflow_in_one_shard_skips_the_step_on_every_rank
-# intercept_data_assignment: test_assigning_to_data_between_steps
-# intercept_conversion_to_numbers: test_a_statistic_is_that_of_the_whole_tensor
-# handle_for_dtensors, share_of, layout_of, laid_out_as: test_list_operators.py
+# wrapper_tensor, share_of, spec_of, dtensor_over, foreach_types: test_sharded_tensors.py
+# inner_tensors, new_packed_state, compiles_its_step: test_optimizers.py
 # copy_each: test_replicate.py
 # refuse_ddp: test_what_would_silently_break_a_sharded_model
 # fsdp1_mixed_precision: test_norms_stay_fp32

@@ -88,7 +88,7 @@ def test_lora_on_a_frozen_bf16_base(layout):
 
     plain, model = pair(build, "bf16", **LAYOUTS[layout])
     assert model.get_submodule("base_model.model.lm_head").weight.dtype == torch.bfloat16
-    assert_trains_alike(plain.float(), model, CASES["llama"], "bf16")
+    assert_trains_alike(plain, model, CASES["llama"], "bf16")
 
 
 @pytest.mark.ranks(3)

@@ -53,6 +53,12 @@ def with_child(child):
     return model
 
 
+def with_alias(kind):
+    layer = nn.Linear(2, 2)
+    layer.alias = kind(layer.weight.detach().T)
+    return with_child(layer)
+
+
 def with_table_on_meta():
     layer = nn.Linear(2, 2)
     layer.table = torch.ones(2, device="meta")
@@ -70,6 +76,8 @@ def with_table_on_meta():
         (lambda: with_child(nn.LazyLinear(2)), {}, "`extra.weight` has no shape yet"),
         (lambda: with_child(with_table_on_meta()), {}, "`extra` keeps `table` on the meta device"),
         (lambda: with_child(nn.Embedding(2, 2, sparse=True)), {}, "`extra` has sparse gradients"),
+        (lambda: with_alias(nn.Parameter), {}, "`extra.alias` shares its memory with `extra.weight`"),
+        (lambda: with_alias(nn.Buffer), {"parallelism": "replicate"}, "`extra.alias` shares its memory"),
         (StemAndPairs, {"shard_ranks": 3}, "does not divide"),
         (nn.ReLU, {}, "no parameters"),
     ],
@@ -118,27 +126,57 @@ def test_what_would_silently_break_a_sharded_model():
         model(images)
     with pytest.raises(FsdpkitError, match="cannot be converted to torch.float16"):
         model.half()
-    with pytest.raises(FsdpkitError, match="`head.weight` is sharded and cannot be replaced"):
-        model.head.weight = nn.Parameter(torch.zeros(5, 16))
     with pytest.raises(FsdpkitError, match="cannot be wrapped in DistributedDataParallel"):
         DistributedDataParallel(model)
     for part in (model, model.head):
         with pytest.raises(FsdpkitError, match="cannot be pickled"):
             pickle.dumps(part)
-    with pytest.raises(FsdpkitError, match=r"backward\(inputs=weights\)"):
-        torch.autograd.grad(model(images).sum(), [model.head.weight])
-    model.head = nn.Linear(16, 2)
-    with pytest.raises(FsdpkitError, match="`head.weight` was added after"):
-        torch.optim.SGD(model.parameters()).step()
+    with pytest.raises(FsdpkitError, match="would change the shape"):
+        model.head.weight.data.t_()
+    with pytest.raises(FsdpkitError, match="ranks do different things with the weights"):
+        (model.head.weight if dist.get_rank() else model.stem[1].weight).std()
+
+
+class Lazy(nn.Linear):
+    def forward(self, x):
+        if not hasattr(self, "gain"):
+            self.gain = nn.Parameter(torch.ones(2))
+        return super().forward(x) * self.gain
+
+
+class Decaying(nn.Linear):
+    def forward(self, x):
+        self.weight.data.mul_(0.9)
+        return super().forward(x).tanh()
 
 
 @pytest.mark.ranks(2)
-def test_a_reference_to_a_weight_from_before_sharding():
-    model = nn.Linear(2, 2)
-    kept = [model.weight]
-    recipes.auto().apply(model)
-    with pytest.raises(FsdpkitError, match="`weight` was used through a reference"):
-        (model(torch.ones(2)) @ kept[0]).sum().backward()
+@pytest.mark.parametrize("parallelism", ["shard", "replicate"])
+def test_what_a_forward_may_not_do_to_its_weights(parallelism):
+    model = recipes.auto(parallelism=parallelism).apply(Lazy(2, 2))
+    model(torch.ones(2)).sum().backward()
+    with pytest.raises(FsdpkitError, match="`gain` was created while the model ran"):
+        torch.optim.SGD(model.parameters()).step()
+    blocks = nn.Sequential(Decaying(2, 2), Decaying(2, 2))
+    recipes.auto(parallelism=parallelism, blocks=Decaying, activation_checkpointing=True).apply(blocks)
+    with pytest.raises(FsdpkitError, match="`1.weight` is changed in forward, which activation checkpointing"):
+        blocks(torch.ones(2)).sum().backward()
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize(("precision", "edit"), [("fp32", "assign"), ("bf16", "in place"), ("bf16", "step")])
+def test_a_weight_that_changes_between_forward_and_backward(precision, edit):
+    _, model = pair(lambda: nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4)), precision)
+    weight, loss = model[1].weight, model(torch.ones(4)).square().sum()
+    if edit == "assign":
+        weight.data = 2 * weight.data
+    elif edit == "in place":
+        weight.data[0] += 1  # which is on one rank alone
+    else:
+        loss.backward(retain_graph=True)
+        torch.optim.SGD([weight], lr=1).step()
+    with pytest.raises(FsdpkitError, match="`1.weight` was changed between a forward"):
+        loss.backward()
 
 
 @pytest.mark.ranks(2)

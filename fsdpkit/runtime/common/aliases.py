@@ -19,7 +19,7 @@ def find_storage_ties(model: nn.Module) -> dict[str, str]:
     for name, tensor in (*model.named_parameters(), *model.named_buffers()):
         if _has_memory(tensor):
             by_storage.setdefault(tensor.untyped_storage(), []).append((_span(tensor), name, tensor))
-    ties = {}
+    ties: dict[str, str] = {}
     for members in by_storage.values():
         reaching: list[tuple[range, str, Tensor]] = []  # the earlier ones that reach as far as this one's start
         for span, name, tensor in sorted(members, key=lambda member: member[0].start):

@@ -20,7 +20,8 @@ from fsdpkit.runtime.distributed.ranks import agree_on_plan, join_ranks, mesh_of
 from fsdpkit.runtime.fsdp.copying import allow_copying, left_out_of_copies
 from fsdpkit.runtime.fsdp.model import ShardedModel
 from fsdpkit.runtime.fsdp.modules import ShardedEntryPoints
-from fsdpkit.runtime.fsdp.tensors.on_wholes import Link, WholeView, link_to, whole_copy
+from fsdpkit.runtime.fsdp.tensors.on_wholes import WholeView, link_to, whole_copy
+from fsdpkit.runtime.fsdp.tensors.operands import Link
 from fsdpkit.runtime.fsdp.tensors.shard import Layout, Ranks, Shard, Sharded
 from fsdpkit.runtime.fsdp.tensors.tensor import ShardedTensor
 from fsdpkit.runtime.fsdp.units import ShardedUnit, Unit

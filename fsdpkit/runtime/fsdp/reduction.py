@@ -57,7 +57,8 @@ class Reduction(GradientReduction):
         with_graph = torch.is_grad_enabled()
         for weight, gradient in zip(weights, gradients, strict=True):
             self.is_unfinished = True
-            if (shard := weight.gradient_shard) is not None:
+            if (shard := weight.gradient_shard) is not None and shard.before_use != self.settle:
+                shard.current()
                 shard.before_use = self.settle
             self._used[weight] = gradient is not None or self._used.get(weight, False)
             if gradient is None:

@@ -16,7 +16,8 @@ from torch import Tensor, nn
 
 from fsdpkit.errors import FsdpkitError
 from fsdpkit.runtime import torch_private
-from fsdpkit.runtime.fsdp.tensors.on_wholes import Link, WholeView
+from fsdpkit.runtime.fsdp.tensors.on_wholes import WholeView
+from fsdpkit.runtime.fsdp.tensors.operands import Link
 from fsdpkit.runtime.fsdp.tensors.shard import Shard, Whole
 from fsdpkit.runtime.fsdp.tensors.tensor import marks_of
 from fsdpkit.runtime.fsdp.units import Gradients, ShardedUnit, Unit

@@ -164,5 +164,3 @@ def _take_gradient(reference: "ref[ShardedWeight]", gradients: tuple[Tensor | No
         gradient = gradient._shard.layout.gather(gradient._shard.current())
     weight.schedule.on_gradients([weight], [weight.run_hooks(gradient.to(weight.schedule.device))])
     return (None,)
-
-

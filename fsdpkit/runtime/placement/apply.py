@@ -85,7 +85,8 @@ def _hook_into_modules(
 
 def _take_in_new_weights(split: SplitModel) -> None:
     """A collective. What the script has added, such as a new head, goes to its parent's GPU with rank 0's values."""
-    names, tensors = [], []
+    names: list[str] = []
+    tensors: list[torch.Tensor] = []
     for placement, name in list(new_weights(split)):
         assert isinstance(placement, ModulePlacement)
         parent, child = placement.module, name.partition(".")[0]

@@ -162,7 +162,10 @@ def test_bad_paths_damage_and_other_models_are_refused_before_the_model_changes(
 def test_one_ranks_share_is_not_saved_as_the_model(tmp_path):
     plain, model = pair(StemAndPairs)
     if dist.get_rank() == 0:
-        with patch.object(barrier, "PATIENCE_SECONDS", 0.1), pytest.raises(FsdpkitError, match="only this rank's share"):
+        with (
+            patch.object(barrier, "PATIENCE_SECONDS", 0.1),
+            pytest.raises(FsdpkitError, match="only this rank's share"),
+        ):
             torch.save(model.state_dict(), io.BytesIO())
     dist.barrier()
     kept = copy.deepcopy(model.state_dict())  # as early stopping does

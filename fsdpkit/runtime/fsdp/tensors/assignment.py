@@ -14,7 +14,8 @@ from torch.distributed.tensor import DTensor
 from fsdpkit.errors import FsdpkitError
 from fsdpkit.runtime import torch_private
 from fsdpkit.runtime.distributed.agreement import mean_over_ranks
-from fsdpkit.runtime.fsdp.tensors.on_wholes import Link, WholeView, agree, link_to, whole_copy
+from fsdpkit.runtime.fsdp.tensors.on_wholes import WholeView, link_to, whole_copy
+from fsdpkit.runtime.fsdp.tensors.operands import Link, agree
 from fsdpkit.runtime.fsdp.tensors.shard import Shard, Sharded, Whole, meet_before_collective
 
 
@@ -26,7 +27,7 @@ def shard_of(tensor: Tensor) -> Shard:
 def assign_data(tensor: Sharded, values: Tensor) -> None:
     if not isinstance(values, Tensor):
         raise TypeError(f"Variable data has to be a tensor, but got {type(values).__name__}")
-    old, weight = tensor._shard, tensor._owner and tensor._owner()
+    old, weight = tensor._shard, tensor._weight
     if _is_all_of(values, old):  # as at the end of `weight.data *= mask`
         return
     is_rounded = weight is not None and weight.in_pass and values.dtype == weight.gathered_dtype != tensor.dtype
@@ -36,7 +37,7 @@ def assign_data(tensor: Sharded, values: Tensor) -> None:
             f"cannot take .data of {tuple(values.shape)}, {values.dtype}. Change shapes and dtypes before the recipe "
             "is applied: resize embeddings first, for one."
         )
-    whole, shard = None, _shared(values, old)
+    whole, shard, has_other_users = None, _shared(values, old), _has_other_users(values)
     if shard is None:
         whole = agree(old, _plain(values))
         rows = old.layout.my_rows(whole).to(old.local.device, copy=True)
@@ -44,7 +45,7 @@ def assign_data(tensor: Sharded, values: Tensor) -> None:
             rows = torch.where(rows == old.current().to(rows.dtype), old.local, rows)
         shard = Shard(rows.contiguous(), old.layout)
         if not is_rounded:
-            _keep_tied(values, shard)
+            _keep_tied(values, shard, has_other_users)
     if weight is not None:
         weight.rebind(shard, whole)
         return
@@ -70,7 +71,7 @@ def as_gradient(weight: Sharded, gradient: Tensor) -> Tensor:
         meet_before_collective(f"a gradient of {tuple(weight.shape)}")
         whole = mean_over_ranks(whole, mesh.device_type)
     shard = Shard(like.layout.my_rows(whole).to(like.local.device, copy=True).contiguous(), like.layout)
-    _keep_tied(gradient, shard)
+    _keep_tied(gradient, shard, has_other_users=False)
     return _over(weight, shard)
 
 
@@ -108,23 +109,31 @@ def _plain(values: Tensor) -> Tensor:
         return whole_copy(values) if isinstance(values, Sharded | WholeView) else values.detach()
 
 
-def _keep_tied(values: Tensor, shard: Shard) -> None:
+def _has_other_users(values: Tensor) -> bool:
+    return type(values) is Tensor and values.layout is torch.strided and torch_private.storage_users(values) > 1
+
+
+def _keep_tied(values: Tensor, shard: Shard, has_other_users: bool) -> None:
     """The script may go on using the plain tensor that it assigned, which on one device is now the same memory."""
     if type(values) is not Tensor or values.requires_grad or values.is_inference():
         return
-    base = torch_private.view_base(values)
+    if has_other_users and values.device == shard.local.device and values.is_contiguous():
+        _follow_memory(shard.layout.my_rows(values), shard)
     link_to(values, Link(shard, whole=Whole(values.data, shard, shard.version)))
-    if base is values:
-        return
-    reference, writes = ref(base), torch_private.write_count(base)
 
-    def refuse_lost_writes() -> None:
-        if (alive := reference()) is None:
+
+def _follow_memory(rows: Tensor, shard: Shard) -> None:
+    """For a part of a flat buffer, whose other views we cannot find. Writes go both ways for as long as it lives."""
+    storage, geometry = ref(rows.untyped_storage()), (rows.storage_offset(), rows.shape, rows.stride())
+    last_seen = rows.clone()
+
+    @torch.no_grad()
+    def exchange() -> None:
+        if (alive := storage()) is None:
             shard.before_use = None
-        elif torch_private.write_count(alive) != writes:
-            raise FsdpkitError(
-                f"A sharded tensor of {tuple(shard.layout.shape)} was assigned a part of a larger plain tensor, which "
-                "has changed since. The two cannot share memory. Assign again after each change, or use copy_()."
-            )
+            return
+        theirs = last_seen.new_empty(0).set_(alive, *geometry)  # type: ignore[call-overload]
+        shard.local.data.copy_(torch.where(theirs != last_seen, theirs, shard.local))
+        theirs.copy_(last_seen.copy_(shard.local))
 
-    shard.before_use = refuse_lost_writes
+    shard.before_use = exchange

@@ -52,7 +52,7 @@ def elementwise(function: Function, name: str, args: Sequence[Any], kwargs: dict
         target._shard.end_write()
         return target
     result = function(*local_args, **local_kwargs)
-    if result is local_args[0] if args else False:  # such as `to()` with nothing to do
+    if args and result is local_args[0]:  # such as `to()` with nothing to do
         return args[0]
     return ours[0]._beside(result, layout) if isinstance(result, Tensor) else result
 
@@ -117,10 +117,10 @@ def total(function: Function, name: str, args: Sequence[Any], kwargs: dict[str, 
     return (result / math.prod(layout.shape) if name == "mean" else result).to(local.device)
 
 
-def norms(function: Function, _name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+def norms(function: Function, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """`_foreach_norm`, which clipping calls, with one collective for the whole list."""
     tensors, order = args[0], args[1] if len(args) > 1 else kwargs.get("ord", 2)
-    if order <= 0 or _records_gradient(tensors) or any(type(t) not in _PLAIN for t in tensors if not _is_ours(t)):
+    if order <= 0 or _records_gradient(tensors) or not all(map(_is_known, tensors)):
         return NotImplemented
     cut = {i: t._shard.layout for i, t in enumerate(tensors) if isinstance(t, Sharded) and t._shard.layout.parts > 1}
     if len({(id(layout.mesh), tensors[index].dtype, tensors[index].device) for index, layout in cut.items()}) > 1:
@@ -136,8 +136,8 @@ def norms(function: Function, _name: str, args: Sequence[Any], kwargs: dict[str,
     return results
 
 
-def _is_ours(value: Any) -> bool:
-    return isinstance(value, Sharded)
+def _is_known(tensor: Tensor) -> bool:
+    return isinstance(tensor, Sharded) or type(tensor) in _PLAIN
 
 
 def _is_tensor_list(value: Any) -> bool:

@@ -130,6 +130,8 @@ class Shard:
                 owner.before_write()
 
     def end_write(self, whole: Tensor | None = None) -> None:
+        if self.before_use is not None:
+            self.before_use()
         if self.owners and STEP.optimizer is None:
             for owner in self.live_owners():
                 owner.after_write(whole)
@@ -158,6 +160,10 @@ class Sharded(Tensor):
 
     _shard: Shard
     _owner: "ref[Any] | None" = None  # set if this very tensor is a model's weight
+
+    @property
+    def _weight(self) -> Any:
+        return self._owner and self._owner()
 
     @classmethod
     def over(cls, shard: Shard) -> Any:

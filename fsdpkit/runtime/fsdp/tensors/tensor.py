@@ -120,10 +120,6 @@ class ShardedTensor(Sharded):
     def _version(self) -> int:  # type: ignore[override]
         return self._shard.version
 
-    @property
-    def _weight(self) -> Any:
-        return self._owner and self._owner()
-
     def register_hook(self, hook: Callable[..., Any]) -> Any:
         weight = self._weight
         return weight.add_hook(hook) if weight else super().register_hook(hook)
@@ -147,7 +143,7 @@ class ShardedTensor(Sharded):
     def is_pinned(self, device: Any = None) -> bool:
         return self._shard.local.is_pinned()
 
-    def __repr__(self, **_: Any) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
         """Not a collective, since debuggers and error messages call it on one rank."""
         layout, local = self._shard.layout, self._shard.local
         return repr(local) if layout.parts == 1 else f"ShardedTensor(shape={tuple(layout.shape)}, local={local!r})"
