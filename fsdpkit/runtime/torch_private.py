@@ -1,5 +1,6 @@
 """Every private part of torch that fsdpkit uses. tests/runtime/test_private_hooks.py fails when one changes."""
 
+import weakref
 from collections import OrderedDict
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -220,3 +221,9 @@ def is_functorchs(tensor: torch.Tensor) -> bool:
 def clear_gradient_hooks(tensor: torch.Tensor) -> None:
     """Leaves the dicts that held them as they are."""
     tensor._backward_hooks = OrderedDict()
+
+
+def around_backward_of(context: Any, wrapper: Callable[[Callable[[], Any]], Any]) -> None:
+    """For one call of a custom Function. Autograd runs its backward through the `apply` of its context."""
+    reference = weakref.ref(context)
+    context.apply = lambda *gradients: wrapper(lambda: type(reference()).apply(reference(), *gradients))  # type: ignore

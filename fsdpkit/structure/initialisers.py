@@ -10,8 +10,8 @@ from torch import nn
 from fsdpkit.errors import FsdpkitError
 from fsdpkit.structure.paths import lineage
 
-_NAMES = ("reset_parameters", "_reset_parameters", "init_weights", "_init_weights", "initialize_weights")
-_FILLS = {name for name in vars(nn.init) if name.endswith("_") and not name.startswith("_")} | {"zero_", "fill_"}
+INITIALISER_NAMES = ("reset_parameters", "_reset_parameters", "init_weights", "_init_weights", "initialize_weights")
+FILLS = {name for name in vars(nn.init) if name.endswith("_") and not name.startswith("_")} | {"zero_", "fill_"}
 _LIBRARIES = ("torch", "transformers", "peft", "lightning", "pytorch_lightning")
 
 
@@ -40,7 +40,7 @@ def initialises_in_constructor(module: nn.Module) -> bool:
     if not set(_methods(_class_of(module), arguments=0)) <= _inherited_from_torch(type(module)):
         return False
     mentioned = _mentioned_by_constructor(_class_of(module))
-    return bool(mentioned & _FILLS) or ("apply" in mentioned and per_module_initialiser(module) is None)
+    return bool(mentioned & FILLS) or ("apply" in mentioned and per_module_initialiser(module) is None)
 
 
 def adapter_initialiser(model: nn.Module, name: str) -> Callable[[], bool]:
@@ -61,12 +61,19 @@ def adapter_initialiser(model: nn.Module, name: str) -> Callable[[], bool]:
     return lambda: False
 
 
+def own_bases(cls: type) -> list[type]:
+    """The class and its bases, but for those of the libraries whose ways of initialising are known."""
+    return [base for base in cls.__mro__ if base.__module__.partition(".")[0] not in _LIBRARIES]
+
+
 def _class_of(module: nn.Module) -> Any:
     return type(module)  # which a type checker does not take for hashable
 
 
 def _inherited_from_torch(cls: type) -> set[str]:
-    return {name for name in _NAMES if getattr(getattr(cls, name, None), "__module__", "").startswith("torch.")}
+    return {
+        name for name in INITIALISER_NAMES if getattr(getattr(cls, name, None), "__module__", "").startswith("torch.")
+    }
 
 
 @cache
@@ -77,19 +84,21 @@ def _methods(cls: type, arguments: int) -> tuple[str, ...]:
         return count - inspect.isfunction(inspect.getattr_static(cls, function.__name__, None))  # less `self`
 
     return tuple(
-        name for name in _NAMES if callable(method := getattr(cls, name, None)) and required(method) == arguments
+        name
+        for name in INITIALISER_NAMES
+        if callable(method := getattr(cls, name, None)) and required(method) == arguments
     )
 
 
 @cache
 def _mentioned_by_constructor(cls: type) -> frozenset[str]:
     """The names in the user's `__init__` methods and in the methods that those call, initialisers aside."""
-    bases = [base for base in cls.__mro__ if base.__module__.partition(".")[0] not in _LIBRARIES]
+    bases = own_bases(cls)
     names, unread = {"__init__"}, ["__init__"]
     while unread:
         name = unread.pop()
         for function in (vars(base).get(name) for base in bases):
-            if inspect.isfunction(function) and name not in _NAMES:
+            if inspect.isfunction(function) and name not in INITIALISER_NAMES:
                 found = set(inspect.unwrap(function).__code__.co_names) - names
                 names |= found
                 unread += found

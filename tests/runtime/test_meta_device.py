@@ -83,7 +83,14 @@ class ResetsItsChildren(Tied):
         self.hidden.weight.data.zero_()
 
 
-@pytest.mark.parametrize("build", [Tied, AppliesItsOwn, ResetsItsChildren])
+class TiedToItsHead(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embed, self.head = nn.Embedding(50, 64), nn.Linear(64, 50)
+        self.embed.weight = self.head.weight
+
+
+@pytest.mark.parametrize("build", [Tied, TiedToItsHead, AppliesItsOwn, ResetsItsChildren])
 def test_a_models_own_initialisers(build):
     assert_drawn_alike(seeded(build), RECIPE.apply(on_meta(build)))
 
@@ -110,6 +117,34 @@ def scaled_afterwards():
     return model
 
 
+def draw_small(layer):
+    nn.init.trunc_normal_(layer.weight, std=0.001)
+
+
+class DrawsThroughAFunction(Tied):
+    def __init__(self):
+        super().__init__()
+        draw_small(self.hidden)
+
+
+def zeroed_through_data():
+    model = Tied()
+    model.hidden.bias.data.zero_()
+    return model
+
+
+def with_a_replaced_weight():
+    model = Tied()
+    model.hidden.weight = nn.Parameter(torch.zeros(64, 64))
+    return model
+
+
+def tied_by_position():
+    model = nn.Sequential(nn.Embedding(8, 4), nn.Linear(4, 8))
+    model[0].weight = model[1].weight
+    return model
+
+
 class ZeroesInConstructor(Tied):
     def __init__(self):
         super().__init__()
@@ -128,6 +163,10 @@ class ResetsOneRow(nn.Linear):
         (clip, "`logit_scale` is on the meta device, and no initialiser"),
         (with_bare_buffer, "`positions` is on the meta device, and no initialiser"),
         (scaled_afterwards, "`hidden.weight` .* is lost"),
+        (DrawsThroughAFunction, r"draw_small\(\) sets weights"),
+        (zeroed_through_data, r"zeroed_through_data\(\) sets weights"),
+        (with_a_replaced_weight, r"with_a_replaced_weight\(\) sets weights"),
+        (tied_by_position, "which of the two layers made it"),
         (ZeroesInConstructor, "ZeroesInConstructor.__init__ sets weights"),
         (partial(ResetsOneRow, 2, 2, bias=False), "`weight` is on the meta device, and no initialiser"),
     ],

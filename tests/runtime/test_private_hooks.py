@@ -111,6 +111,21 @@ def test_where_code_runs():
     assert not torch.vmap(lambda x: x * (not torch_private.is_functorchs(x)))(torch.ones(2)).any()
 
 
+def test_around_backward_of():
+    class Same(torch.autograd.Function):
+        @staticmethod
+        def forward(context, x):
+            torch_private.around_backward_of(context, lambda stock: 3 * stock())
+            return x.clone()
+
+        @staticmethod
+        def backward(_, gradient):
+            return gradient
+
+    Same.apply(x := torch.ones((), requires_grad=True)).backward()
+    assert x.grad == 3
+
+
 def test_subclasses_off():
     with torch_private.subclasses_off():
         assert not torch_private.subclasses_are_on()

@@ -14,6 +14,7 @@ from torch import nn
 from fsdpkit.errors import FsdpkitError
 from fsdpkit.runtime import torch_private
 from fsdpkit.runtime.common.deferred_reads import awaits_read
+from fsdpkit.structure.building_code import BuildingCode, read_building_code
 from fsdpkit.structure.initialisers import (
     adapter_initialiser,
     initialises_in_constructor,
@@ -44,6 +45,7 @@ class Initialiser:
         self.to_initialise = [self._slots[tensor][0].name for tensor in empty if tensor not in self._to_read]
         self.to_read = len(self._to_read)
         self._set_aside: dict[tuple[nn.Module, str], torch.Tensor] = {}
+        self._code = read_building_code(model) if self.to_initialise else BuildingCode(None, frozenset())
 
     @property
     def reasons(self) -> list[str]:
@@ -99,10 +101,11 @@ class Initialiser:
         writes = {tensor: torch_private.write_count(blank) for tensor, blank in blanks.items()}
         paths = {path for tensor in wanted for slot in self._slots[tensor] for path in lineage(slot.path)}
         involved = {self._model.get_submodule(path) for path in paths}
-        # A tied weight is drawn by its first owner. Transformers ties only after it has drawn everything.
-        tied = (
-            [] if any(map(is_hugging_face, involved)) else [(s, blanks[t]) for t in wanted for s in self._slots[t][1:]]
-        )
+        # A tied weight is drawn by the module that made it. Transformers ties only after it has drawn everything.
+        tied: list[tuple[Slot, torch.Tensor]] = []
+        for tensor in wanted if not any(map(is_hugging_face, involved)) else ():
+            self._put_maker_first(tensor)
+            tied += [(slot, blanks[tensor]) for slot in self._slots[tensor][1:]]
         with self._device:
             for tensor, blank in blanks.items():
                 self._slots[tensor][0].put(blank)
@@ -121,6 +124,14 @@ class Initialiser:
                 self._refuse_lost_writes(tensor, written)
         return {tensor: value.to(self._device, tensor.dtype) for tensor, value in made.items()}
 
+    def _put_maker_first(self, tensor: torch.Tensor) -> None:
+        slots = self._slots[tensor]
+        makers = [slot for slot in slots if slot.path.rpartition(".")[2] not in self._code.given_a_tie] or slots
+        above = (self._model.get_submodule(path) for path in lineage(parent_of(slots[0].path)))
+        if len({type(slot.module) for slot in makers}) > 1 and not any(map(per_module_initialiser, above)):
+            self._refuse(tensor, f"is tied to `{slots[1].name}`, but nothing says which of the two layers made it")
+        slots.sort(key=lambda slot: slot is not makers[0])
+
     def _refuse_lost_writes(self, weight: torch.Tensor, written: int | None) -> None:
         """What a constructor wrote on the meta device is gone, and a layer's default would quietly take its place."""
         if written is not None and torch_private.write_count(weight) > written:
@@ -128,6 +139,11 @@ class Initialiser:
         for path in lineage(parent_of(self._slots[weight][0].name)):
             if initialises_in_constructor(module := self._model.get_submodule(path)):
                 self._refuse(weight, f"{type(module).__name__}.__init__ sets weights, which has no effect there")
+        if self._code.unseen_writer is not None:
+            raise FsdpkitError(
+                f"`{self._slots[weight][0].name}` is on the meta device, and {self._code.unseen_writer}() sets weights, "
+                f"which has no effect there. Call that after the recipe is applied. Or else: {_REMEDY}"
+            )
 
     def _refuse(self, tensor: torch.Tensor, cause: str) -> NoReturn:
         raise FsdpkitError(f"`{self._slots[tensor][0].name}` is on the meta device, and {cause}. {_REMEDY}")

@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -19,6 +20,7 @@ from fsdpkit.runtime.common.optimizers import COUNTERS
 from fsdpkit.runtime.common.stepping import STEP
 from fsdpkit.runtime.distributed.ranks import rank_and_count
 from fsdpkit.runtime.parallel_model import ParallelModel, find_parallel
+from fsdpkit.runtime.placement.custom_functions import bring_together_in_backward
 from fsdpkit.runtime.placement.micro_batches import MicroBatches
 from fsdpkit.runtime.placement.outputs import attracting, hand_over, plain
 from fsdpkit.runtime.placement.replicas import ReplicaReduction
@@ -32,7 +34,7 @@ class Pass(TorchFunctionMode):
 
     def __init__(self, home: torch.device, brought_autocast: bool) -> None:
         super().__init__()
-        self.transfers = TransferCache(home)
+        self._home, self.transfers = home, TransferCache(home)
         self.brought_autocast = brought_autocast
         self.backward = torch_private.backward_id()
         self.stage: int | None = None  # of the module that is running, if it lies on one
@@ -43,7 +45,10 @@ class Pass(TorchFunctionMode):
         return self.backward != torch_private.NOT_IN_BACKWARD
 
     def __torch_function__(self, function: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        strays = self.transfers.strays
         result = self.transfers.call(function, args, kwargs or {})
+        if self.transfers.strays != strays and torch_private.in_custom_function():
+            bring_together_in_backward(partial(Pass, self._home, brought_autocast=False))
         if self.observer:
             self.observer(function, args, kwargs or {}, result)
         return result

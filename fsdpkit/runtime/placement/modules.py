@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fsdpkit.errors import FsdpkitError
 from fsdpkit.runtime import torch_private
 from fsdpkit.runtime.common.autocast import refuse_other_dtype
 from fsdpkit.runtime.common.entry_points import EntryPoints, Method, Wrapper
@@ -61,7 +62,7 @@ class ModulePlacement(EntryPoints):
             return split.micro_batches.run(current, self.module, method, args, kwargs)
         if current.stage == self.stage or split.plan.gpus == 1:
             return method(*args, **kwargs)
-        return self.run_on_stage(current, method, args, kwargs)
+        return self.run_on_stage(current, method, getattr(raw, "__func__", raw), args, kwargs)
 
     @property
     def device(self) -> torch.device:
@@ -73,8 +74,8 @@ class ModulePlacement(EntryPoints):
         weight = next(self.module.parameters(), None)
         return weight is not None and weight.device.type != self.device.type
 
-    def run_on_stage(self, current: Pass, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        """Bring the arguments here, and run with this GPU as the current one."""
+    def run_on_stage(self, current: Pass, forward: Method, code: object, args: Any, kwargs: Any) -> Any:
+        """Bring the arguments here, and run with this GPU as the current one. `code` tells a replaced forward."""
         transfers, device = current.transfers, self.device
         with current.looking_away():
             self._repeat_randomness(current, (args, kwargs))
@@ -93,8 +94,10 @@ class ModulePlacement(EntryPoints):
 
             args, kwargs = bring(args), {name: bring(value) for name, value in kwargs.items()}
             transfers.drop_large_copies(but=[moved for _, moved, _ in arrivals])
-            kind = self._kind_of_call(args, kwargs)
-        is_known = kind is not None and (self._is_torchs or kind in self._self_contained)
+            kind = self._kind_of_call(id(code), args, kwargs)
+        is_known = kind is not None and (
+            (self._is_torchs and code is type(self.module).forward) or kind in self._self_contained
+        )
         outer, strays = (current.stage, transfers.stage, transfers.pinned), transfers.strays
         current.stage, transfers.stage, transfers.pinned = self.stage, device, True
         try:
@@ -103,6 +106,13 @@ class ModulePlacement(EntryPoints):
                 torch.cuda.device(device) if device.type == "cuda" else nullcontext(),
             ):
                 output = forward(*args, **kwargs)
+        except RuntimeError as error:
+            if not (is_known and "same device" in str(error) and "cpu" not in str(error)):
+                raise
+            raise FsdpkitError(
+                f"`{self.path}` uses a tensor from another GPU, which it did not do on its first call. Pass that "
+                "tensor to it as an argument, or give both modules one GPU with placement=."
+            ) from error
         finally:
             current.stage, transfers.pinned = outer[0], outer[2]
             if transfers.pinned:  # called from inside another stage, which now has a stray result
@@ -115,13 +125,13 @@ class ModulePlacement(EntryPoints):
                 original.copy_(moved)
         return output
 
-    def _kind_of_call(self, args: Any, kwargs: Any) -> object:
+    def _kind_of_call(self, code: int, args: Any, kwargs: Any) -> object:
         """None if a list or a dict holds tensors from elsewhere. It is passed as it is, since forward may change it."""
         values = (*args, *kwargs.values())
         if any(t.is_cuda and t.device != self.device for t in find_tensors(values, objects_deep=0)):
             return None
         described = (value if isinstance(value, bool) else type(value).__name__ for value in values)
-        return self.module.training, torch.is_grad_enabled(), *kwargs, *described
+        return code, self.module.training, torch.is_grad_enabled(), *kwargs, *described
 
     def _repeat_randomness(self, current: Pass, arguments: Any) -> None:
         arriving = next(find_tensors(arguments, objects_deep=0), None)

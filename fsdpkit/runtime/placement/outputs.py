@@ -1,5 +1,6 @@
 """Hand a model's outputs to a script that knows of one GPU only."""
 
+import copy
 from collections.abc import Callable
 from typing import Any
 
@@ -12,7 +13,7 @@ from fsdpkit.runtime.placement.transfers import TransferCache, operands, spans_d
 # An output of up to this many bytes is sent to the first GPU. A larger one is worth leaving where it is.
 _SMALL_BYTES = 2**20
 # A subclass would show in what these give, or be switched off for the whole of backward.
-_ON_THE_PLAIN_TENSOR = ("__format__", "__repr__", "__reduce_ex__", "__deepcopy__", "backward")
+_ON_THE_PLAIN_TENSOR = ("__format__", "__repr__", "__reduce_ex__", "backward")
 
 
 class StageOutput(Tensor):
@@ -28,6 +29,8 @@ class StageOutput(Tensor):
         ours = next((tensor for tensor in tensors if isinstance(tensor, StageOutput)), None)
         if name in _ON_THE_PLAIN_TENSOR:
             return function(*map_tensors(plain, args), **map_tensors(plain, kwargs))
+        if name == "__deepcopy__":  # through `copy`, which keeps the alias alive while its id is in the memo
+            return copy.deepcopy(plain(args[0]), args[1])
         if ours is not None and len(tensors) > 1 and not spans_devices(function):
             args, kwargs = map_tensors(plain, (args, kwargs))
             if name.endswith(("_loss", "_entropy", "_with_logits")):  # labels that the script left on the CPU

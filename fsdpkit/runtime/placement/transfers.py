@@ -80,6 +80,8 @@ class TransferCache:
 
     def call(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         tensors = operands(args, kwargs)
+        if getattr(function, "__name__", "") == "__set__" and len(tensors) == 2 and isinstance(args[0], nn.Parameter):
+            return function(args[0], self.bring(args[1], args[0].device) if args[0].is_cuda else args[1])  # it stays
         if len(tensors) < 2 or len({tensor.device for tensor in tensors if tensor.is_cuda}) < 2:
             return function(*args, **kwargs)
         if getattr(function, "__name__", "").startswith("_foreach_"):

@@ -4,6 +4,7 @@ import contextlib
 
 import torch
 from torch.func import functional_call
+from torch.utils.checkpoint import checkpoint
 
 from tests.runtime.programs.models import WIDTH
 
@@ -68,10 +69,10 @@ def chosen_inputs(run):
 
 
 def penalties(run):
-    weights = run.trainable()
+    loss, weights = run.loss(), run.trainable()
     l1, l2 = sum(weight.abs().sum() for weight in weights), torch.stack([weight.norm() for weight in weights]).sum()
     gram = (weight := run.stack.blocks[0].inner[0].weight).T @ weight
-    (run.loss() + 1e-3 * l1 + 1e-2 * l2 + (gram - torch.eye(WIDTH, device=run.device)).square().mean()).backward()
+    (loss + 1e-3 * l1 + 1e-2 * l2 + (gram - torch.eye(WIDTH, device=run.device)).square().mean()).backward()
 
 
 def head_in_the_script(run):
@@ -119,6 +120,18 @@ def with_other_weights(run):
     (loss + run.loss()).backward()
 
 
+def checkpointed_as_a_whole(run):
+    with run.autocast():
+        output = checkpoint(run.model, run.batch().requires_grad_(), use_reentrant=run.random.random() < 0.5)
+    output.float().tanh().mean().backward()
+
+
+def with_a_scaler(run):
+    scaler = torch.amp.GradScaler(run.device.type, init_scale=8)
+    scaler.scale(run.loss()).backward()
+    scaler.unscale_(torch.optim.SGD(run.model.parameters()))
+
+
 def sharpness_aware(run):
     run.loss().backward()
     norm = torch.stack([gradient.norm() for gradient in run.gradients()]).norm()
@@ -157,6 +170,8 @@ LOOPS = [
     penalty_on_gradients,
     with_other_weights,
     sharpness_aware,
+    checkpointed_as_a_whole,
+    with_a_scaler,
     evaluation_between,
 ]
 

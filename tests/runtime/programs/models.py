@@ -125,7 +125,8 @@ class Router(nn.Module):
 
     def forward(self, x):
         output = x @ self.mix
-        self.penalties = [(x @ self.gate).square().mean()]  # made after the output, so backward reaches it first
+        # Made after the output, so backward reaches it first.
+        self.penalties = [(x @ self.gate).square().mean((1, 2), keepdim=True)]
         return output
 
 

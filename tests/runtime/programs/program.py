@@ -159,8 +159,13 @@ def train(program, is_parallel):
 
 def step_in_backward(run, build):
     optimizers = {weight: build([weight], run.lr) for weight in run.trainable()}
+
+    def step(weight):
+        optimizers[weight].step()
+        optimizers[weight].zero_grad(set_to_none=True)
+
     for weight in optimizers:
-        weight.register_post_accumulate_grad_hook(lambda w: (optimizers[w].step(), optimizers[w].zero_grad(True)))
+        weight.register_post_accumulate_grad_hook(step)
 
 
 def check(program):
