@@ -43,6 +43,8 @@ class EntryPoints:
         self._wrappers = wrappers  # the transforms of its forward, innermost first
         self._wrapped: dict[str, Any] = {}
         self._outermost: object = None
+        # Whether the script itself made its last call. If the script checkpoints that, backward must repeat it alike.
+        self.opened_pass = False
 
     def __getstate__(self) -> dict[str, Any]:
         """A pickle keeps only the name of a bound method, so what is loaded from one must be wrapped again."""

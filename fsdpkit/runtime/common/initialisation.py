@@ -126,7 +126,7 @@ class Initialiser:
 
     def _put_maker_first(self, tensor: torch.Tensor) -> None:
         slots = self._slots[tensor]
-        makers = [slot for slot in slots if slot.path.rpartition(".")[2] not in self._code.given_a_tie] or slots
+        makers = [slot for slot in slots if slot.path.rpartition(".")[2] not in self._code.given_a_tie] or [*slots]
         above = (self._model.get_submodule(path) for path in lineage(parent_of(slots[0].path)))
         if len({type(slot.module) for slot in makers}) > 1 and not any(map(per_module_initialiser, above)):
             self._refuse(tensor, f"is tied to `{slots[1].name}`, but nothing says which of the two layers made it")
@@ -141,8 +141,8 @@ class Initialiser:
                 self._refuse(weight, f"{type(module).__name__}.__init__ sets weights, which has no effect there")
         if self._code.unseen_writer is not None:
             raise FsdpkitError(
-                f"`{self._slots[weight][0].name}` is on the meta device, and {self._code.unseen_writer}() sets weights, "
-                f"which has no effect there. Call that after the recipe is applied. Or else: {_REMEDY}"
+                f"`{self._slots[weight][0].name}` is on the meta device, and {self._code.unseen_writer}() sets "
+                f"weights, which has no effect there. Call that after the recipe. Or else: {_REMEDY}"
             )
 
     def _refuse(self, tensor: torch.Tensor, cause: str) -> NoReturn:

@@ -58,6 +58,13 @@ class ShardedModel(ParallelModel):
         # A caller outside autocast expects fp32, to compute a loss for one.
         return map_tensors(widen, output) if our_autocast else output
 
+    def repeat(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        """The same in backward, for a script that has checkpointed the whole call."""
+        args, kwargs = inputs_on(self.device, (args, kwargs))
+        with autocast_if(needed := needs_autocast(self.plan.precision, self.device), self.plan.precision, self.device):
+            output = function(*args, **kwargs)
+        return map_tensors(widen, output) if needed else output
+
     def step(self, name: str, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         with self.new_pass(name):
             return self.schedule.call(function, args, kwargs)

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Sequence
-from functools import wraps
+from functools import partial, wraps
 from typing import Any
 from unittest.mock import patch
 
@@ -44,15 +44,24 @@ class ShardedEntryPoints(EntryPoints):
 
     def enter(self, name: str, method: Method, raw: Method, args: Any, kwargs: Any) -> Any:
         model = self.model
-        if model.schedule.computing:
-            caller = self._caller if getattr(raw, "__func__", None) is self._stock_forward else Caller.MODEL
-            return model.schedule.call(method, args, kwargs, caller, None if self._is_torchs else self._kept_results)
+        if model.schedule.in_pass:
+            self.opened_pass = self.opened_pass and torch_private.in_backward()
+            return self._compute(method, raw, *args, **kwargs)
+        compute = partial(self._compute, method, raw)
+        if model.schedule.computing:  # in backward
+            return model.repeat(compute, args, kwargs) if self.opened_pass else compute(*args, **kwargs)
         if not self.computes(name, args, kwargs):
             return method(*args, **kwargs)
         self.wrap_methods()
         if not self.path:  # the whole model. Ranks may well call different parts of a unit
             model.meet_before_evaluating(name)
-        return model.run((self, name), lambda *now, **named: self.enter(name, method, raw, now, named), args, kwargs)
+        output = model.run((self, name), compute, args, kwargs)
+        self.opened_pass = True
+        return output
+
+    def _compute(self, method: Method, raw: Method, /, *args: Any, **kwargs: Any) -> Any:
+        caller = self._caller if getattr(raw, "__func__", None) is self._stock_forward else Caller.MODEL
+        return self.model.schedule.call(method, args, kwargs, caller, None if self._is_torchs else self._kept_results)
 
     def _kept_results(self) -> list[torch.Tensor]:
         """What the module kept on itself, such as a router's auxiliary loss."""

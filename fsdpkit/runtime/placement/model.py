@@ -122,14 +122,14 @@ class SplitModel(ParallelModel):
         current = _open.passes.get(self)
         return current if current and current.backward == torch_private.backward_id() else None
 
-    def run(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        """Call `function` as a pass."""
+    def run(self, function: Callable[..., Any], args: Any, kwargs: Any, is_scripts: bool) -> Any:
+        """Call `function` as a pass: one that the script has made, or else a part of one that backward repeats."""
         args, kwargs = map_tensors(plain, (args, kwargs))
-        with self.new_pass(function) as current:
-            if not current.is_recomputing:
+        with self.new_pass(function, is_scripts) as current:
+            if is_scripts:
                 args, kwargs = inputs_on(self.device, (args, kwargs))
             output = function(*args, **kwargs)
-        if current.is_recomputing:  # the checkpointed code around this call may add to it what is on another GPU
+        if not is_scripts:  # the checkpointed code around this call may add to it what is on another GPU
             return map_tensors(lambda tensor: attracting(tensor, tensor.device), output)
         # A caller outside autocast expects fp32, to compute a loss for one.
         return map_tensors(lambda t: hand_over(widen(t) if current.brought_autocast else t, self.device), output)
@@ -141,9 +141,9 @@ class SplitModel(ParallelModel):
         return map_tensors(lambda tensor: tensor.to(self.device) if tensor.is_cuda else tensor, output)
 
     @contextmanager
-    def new_pass(self, entry: Hashable) -> Iterator[Pass]:
+    def new_pass(self, entry: Hashable, is_scripts: bool = True) -> Iterator[Pass]:
         is_forward = not torch_private.in_backward()
-        current = Pass(self.device, is_forward and needs_autocast(self.plan.precision, self.device))
+        current = Pass(self.device, is_scripts and needs_autocast(self.plan.precision, self.device))
         mode = current if self.plan.gpus > 1 else nullcontext()
         with self.plain_weights() if is_forward else nullcontext():
             if is_forward:

@@ -53,7 +53,13 @@ class ModulePlacement(EntryPoints):
             if self.is_parked or not self.computes(name, args, kwargs):
                 return method(*args, **kwargs)
             self.wrap_methods()
-            return split.run(lambda *now, **named: self.enter(name, method, raw, now, named), args, kwargs)
+            is_scripts = self.opened_pass or not torch_private.in_backward()
+            output = split.run(
+                lambda *now, **named: self.enter(name, method, raw, now, named), args, kwargs, is_scripts
+            )
+            self.opened_pass = is_scripts
+            return output
+        self.opened_pass = self.opened_pass and current.is_recomputing
         if name != "forward":
             return method(*args, **kwargs)
         if not self.is_whole:

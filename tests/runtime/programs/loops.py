@@ -121,7 +121,7 @@ def with_other_weights(run):
 
 
 def checkpointed_as_a_whole(run):
-    with run.autocast():
+    with run.autocast_unless_left_to_the_recipe():
         output = checkpoint(run.model, run.batch().requires_grad_(), use_reentrant=run.random.random() < 0.5)
     output.float().tanh().mean().backward()
 

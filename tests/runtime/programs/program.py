@@ -96,8 +96,11 @@ class Run:
     def no_sync(self):
         return self.model.no_sync() if self.is_parallel else contextlib.nullcontext()
 
+    def autocast_unless_left_to_the_recipe(self):
+        return contextlib.nullcontext() if self.is_parallel and self.program.seed % 2 else self.autocast()
+
     def forward(self, batch):
-        with self.autocast():
+        with self.autocast_unless_left_to_the_recipe():
             return self.model(batch)
 
     def loss(self, batch=None):
