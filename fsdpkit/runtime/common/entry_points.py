@@ -72,6 +72,11 @@ class EntryPoints:
         return name == "forward" or next(find_tensors((args, kwargs)), None) is not None
 
 
+def may_train() -> bool:
+    """Whether a backward may follow a pass that begins now. Reentrant checkpointing runs it without gradients."""
+    return torch.is_grad_enabled() or torch_private.in_custom_function()
+
+
 def new_weights(model: ParallelModel) -> Iterator[tuple[EntryPoints, str]]:
     """Trainable weights that were added after the recipe, each by its name below the nearest module that we know."""
     for module, entry_points in model.modules.items():

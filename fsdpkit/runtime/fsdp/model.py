@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 
 from fsdpkit.plan.decisions import Plan
 from fsdpkit.runtime.common.autocast import autocast_if, needs_autocast
-from fsdpkit.runtime.common.entry_points import new_weights
+from fsdpkit.runtime.common.entry_points import may_train, new_weights
 from fsdpkit.runtime.common.nested import inputs_on, map_tensors, widen
 from fsdpkit.runtime.common.statistics import RunningStatistics
 from fsdpkit.runtime.common.stepping import STEP
@@ -80,7 +80,7 @@ class ShardedModel(ParallelModel):
         """Yields whether it turned autocast on."""
         STEP.forget()
         needed = needs_autocast(self.plan.precision, self.device)
-        if torch.is_grad_enabled() and any(new_weights(self)):
+        if may_train() and any(new_weights(self)):
             self._take_in_new_weights(self)
         with self.schedule.new_pass(entry), autocast_if(needed, self.plan.precision, self.device):
             yield needed

@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 from fsdpkit.plan.decisions import SplitPlan
 from fsdpkit.runtime import patches, torch_private
 from fsdpkit.runtime.common.autocast import autocast_if, needs_autocast
-from fsdpkit.runtime.common.entry_points import new_weights
+from fsdpkit.runtime.common.entry_points import may_train, new_weights
 from fsdpkit.runtime.common.nested import inputs_on, map_tensors, widen
 from fsdpkit.runtime.common.optimizers import COUNTERS
 from fsdpkit.runtime.common.stepping import STEP
@@ -202,7 +202,7 @@ class SplitModel(ParallelModel):
 
     def _prepare_for_forward(self) -> None:
         STEP.forget()
-        trains = torch.is_grad_enabled()
+        trains = may_train()
         if trains and any(new_weights(self)):
             self._take_in_new_weights(self)
         if rank_and_count()[1] > 1:

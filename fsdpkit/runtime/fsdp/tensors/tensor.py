@@ -143,7 +143,7 @@ class ShardedTensor(Sharded):
     def is_pinned(self, device: Any = None) -> bool:
         return self._shard.local.is_pinned()
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         """Not a collective, since debuggers and error messages call it on one rank."""
         layout, local = self._shard.layout, self._shard.local
         return repr(local) if layout.parts == 1 else f"ShardedTensor(shape={tuple(layout.shape)}, local={local!r})"
