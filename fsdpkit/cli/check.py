@@ -4,7 +4,7 @@ import argparse
 import sys
 from pathlib import Path
 
-from fsdpkit.cli.simulate import add_cluster_arguments, exit_on_signals
+from fsdpkit.cli.simulate import add_cluster_arguments, add_sandbox_argument, exit_on_signals
 from fsdpkit.errors import FsdpkitError
 
 SUMMARY = "find device, dtype, mixed-precision and FSDP faults without a GPU"
@@ -37,6 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     dry_run.add_argument(
         "--timeout", type=float, metavar="SECONDS", help="stop the dry run after this long (default: 120)"
     )
+    add_sandbox_argument(dry_run)
 
 
 def run(options: argparse.Namespace) -> int:
@@ -55,7 +56,10 @@ def run(options: argparse.Namespace) -> int:
 
         exit_on_signals()
         details = options.gpus, options.ranks, options.model, options.input, options.script_arguments
-        result = rehearse(Request(options.paths[0], *details, options.timeout or MOST_SECONDS), found)
+        request = Request(options.paths[0], *details, options.timeout or MOST_SECONDS, options.allow_real_writes)
+        result = rehearse(request, found)
+        if result.sandbox:
+            print(f"note: {printable(result.sandbox)}", file=sys.stderr)
         found, summary = found + result.findings, result.summary
         outcome.problems.extend(filter(None, [result.problem]))
     findings = choose(found, options.select, options.ignore)
@@ -76,7 +80,11 @@ def _refuse_stray_options(options: argparse.Namespace) -> None:
         raise FsdpkitError("--run takes one file: the script to rehearse. Check folders without --run.")
     if options.input and not options.model:
         raise FsdpkitError("--input describes the input of --model. Name the model's class too.")
-    given = [f"--{name}" for name in ("gpus", "model", "timeout") if getattr(options, name)]
+    given = [
+        f"--{name}".replace("_", "-")
+        for name in ("gpus", "model", "timeout", "allow_real_writes")
+        if getattr(options, name)
+    ]
     given += ["--ranks"] * (options.ranks != 1) + ["What follows --"] * bool(options.script_arguments)
     if given and not options.run:
         raise FsdpkitError(f"{given[0]} is for the dry run. Add --run.")

@@ -4,7 +4,7 @@ import argparse
 import sys
 from pathlib import Path
 
-from fsdpkit.cli.simulate import exit_on_signals
+from fsdpkit.cli.simulate import add_sandbox_argument, exit_on_signals
 from fsdpkit.errors import FsdpkitError
 
 SUMMARY = "say whether a model fits some GPUs, and choose the cheapest layout that does"
@@ -24,6 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--format", choices=("text", "json"), default="text")
     parser.add_argument("--save", type=Path, metavar="FILE", help="write the plan, for a recipe's plan=")
     parser.add_argument("--html", type=Path, metavar="FILE", help="write a page with memory over the step")
+    add_sandbox_argument(parser)
     parser.epilog = "A script's own arguments go after --."
 
 
@@ -42,7 +43,8 @@ def run(options: argparse.Namespace) -> int:
     exit_on_signals()
     errors = Console(stderr=True, markup=False, highlight=False)
     with errors.status("Starting") as status:
-        advice = ask(request, status.update if errors.is_terminal else lambda text: print(text, file=sys.stderr))
+        on_progress = status.update if errors.is_terminal else lambda text: print(text, file=sys.stderr)
+        advice = ask(request, on_progress, options.allow_real_writes)
     if options.format == "json":
         print(plan_json.render(advice))
     else:

@@ -17,7 +17,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--steps", type=int, metavar="N", help="stop after N optimizer steps")
     parser.add_argument("--timeout", type=float, metavar="SECONDS", help="give up after this long")
     parser.add_argument("--report", type=Path, metavar="FILE", help="write each GPU's peak memory as JSON")
-    parser.epilog = "The script's writes go to a scratch folder and are thrown away. This is not a security sandbox."
+    add_sandbox_argument(parser)
+    parser.epilog = "The script's writes are thrown away. This guards against accidents, not against hostile code."
 
 
 def add_cluster_arguments(parser: "argparse._ActionsContainer") -> None:
@@ -25,6 +26,14 @@ def add_cluster_arguments(parser: "argparse._ActionsContainer") -> None:
         "--gpus", help="2, 2x16GiB, 8xH100 or 24GiB,12GiB (default: 80 GiB each, one a rank, at least 2)"
     )
     parser.add_argument("--ranks", type=int, default=1, metavar="N", help="start N processes, as torchrun would")
+
+
+def add_sandbox_argument(parser: "argparse._ActionsContainer") -> None:
+    parser.add_argument(
+        "--allow-real-writes",
+        action="store_true",
+        help="start even where the operating system has no sandbox, so that other programs can change your files",
+    )
 
 
 def exit_on_signals() -> None:
@@ -48,7 +57,8 @@ def run(options: argparse.Namespace) -> int:
             raise FsdpkitError(f"--{name} must be above 0, not {limit}.")
     if options.report:
         _check_report_path(options.report, options.script)
-    simulation = Simulation(lay_out(options.gpus, options.ranks), options.shapes_only, options.steps, options.timeout)
+    limits = options.shapes_only, options.steps, options.timeout
+    simulation = Simulation(lay_out(options.gpus, options.ranks), *limits, allow_real_writes=options.allow_real_writes)
     exit_on_signals()
     outcome = simulate(simulation, [str(options.script.absolute()), *options.script_arguments])
     simulate_report.show(simulation, outcome)

@@ -30,7 +30,7 @@ def as_json(outcome: Outcome) -> dict[str, Any]:
             for usage in outcome.usages
         ],
         "steps": outcome.steps,
-        "notes": [str(note) for note in outcome.notes],
+        "notes": [*filter(None, [outcome.sandbox]), *map(str, outcome.notes)],
         "failure": failure
         and {
             "cause": failure.cause.value,
@@ -46,6 +46,8 @@ def show(simulation: Simulation, outcome: Outcome) -> None:
     if outcome.failure and outcome.failure.traceback:
         print(outcome.failure.traceback, file=sys.stderr)
     print("\n".join(_summary(simulation, outcome)), flush=True)
+    if outcome.sandbox:
+        print(f"note: {outcome.sandbox}", file=sys.stderr)
     for note in outcome.notes[:_MOST_NOTES]:
         print(f"note: {_clue(note)}", file=sys.stderr)
     if len(outcome.notes) > _MOST_NOTES:

@@ -11,15 +11,24 @@ from fsdpkit.simulator.inputs import make_inputs, parse_input
 
 
 def make_plan(
-    target: Any, gpus: str | int, inputs: str | Sequence[str] = (), arguments: Sequence[str] = (), **options: Any
+    target: Any,
+    gpus: str | int,
+    inputs: str | Sequence[str] = (),
+    arguments: Sequence[str] = (),
+    *,
+    allow_real_writes: bool = False,
+    **options: Any,
 ) -> Advice:
     """Say whether a model fits `gpus`, and in which layout. It needs no GPU, and leaves the model as it is.
 
     `target` is a model, or what `fsdpkit plan` takes. A model needs `inputs` or `example=`. `options` are a recipe's.
+    `allow_real_writes` lets it run where the operating system cannot keep the target from changing files.
     """
     inputs = [inputs] if isinstance(inputs, str) else inputs
     if not hasattr(target, "parameters"):
-        return ask(request_about(str(target), str(gpus), inputs, arguments, options))
+        return ask(
+            request_about(str(target), str(gpus), inputs, arguments, options), allow_real_writes=allow_real_writes
+        )
     from fsdpkit.planner.preferences import Preferences
     from fsdpkit.planner.search import serialization
     from fsdpkit.planner.search.workload import Workload
@@ -31,4 +40,5 @@ def make_plan(
         raise FsdpkitError("Activations depend on the batch. Give example=, or inputs such as 'float32[8,3,224,224]'.")
     batch = make_inputs(map(parse_input, inputs), "cpu") if inputs else as_arguments(example)
     workload = Workload(target, batch, preferences=replace(preferences, example=None))
-    return ask(Request(cluster_of(str(gpus)), shipped=serialization.pack(workload), search_path=own_search_path()))
+    request = Request(cluster_of(str(gpus)), shipped=serialization.pack(workload), search_path=own_search_path())
+    return ask(request, allow_real_writes=allow_real_writes)

@@ -7,16 +7,21 @@ import re
 import signal
 import subprocess
 import sys
-import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import psutil
 
+from fsdpkit.errors import FsdpkitError
 from fsdpkit.simulator.outcome import Cause, Clue, Failure, Outcome
+from fsdpkit.simulator.sandbox.caches import keep_downloads
+from fsdpkit.simulator.sandbox.choice import explained, sandboxed, variables
+from fsdpkit.simulator.sandbox.sandbox import Protection, Sandbox
+from fsdpkit.simulator.sandbox.scratch import temporary_folder
 from fsdpkit.simulator.settings import SCRATCH_VARIABLE, SETTINGS_FILE, SOCKET_FILE, Simulation
 from fsdpkit.simulator.supervisor import Supervisor
 
@@ -57,10 +62,11 @@ def without_triton_if_need_be(run: Callable[[Simulation], Outcome], simulation: 
 
 
 class Job:
-    def __init__(self, simulation: Simulation, scratch: Path) -> None:
+    def __init__(self, simulation: Simulation, scratch: Path, sandbox: Sandbox, folder: str) -> None:
         self.launched: list[subprocess.Popen[bytes]] = []
-        self._simulation = simulation
-        self._switchboard = Supervisor(str(scratch / SOCKET_FILE), simulation)
+        self._sandbox = sandbox
+        keep = partial(keep_downloads, sandbox.changes, folder)
+        self._switchboard = Supervisor(str(scratch / SOCKET_FILE), simulation, keep)
         self._cpu_seconds, self._busy_at = 0.0, time.monotonic()
 
     def is_over(self) -> bool:
@@ -83,7 +89,7 @@ class Job:
             return bool(board.failure) or (None not in statuses and not board.traffic.has_ranks and not talking)
 
     def outcome(self, timed_out: bool = False) -> Outcome:
-        return self._switchboard.outcome(timed_out)
+        return explained(self._switchboard.outcome(timed_out), self._sandbox)
 
     def hand_out(self, task: Any) -> list[Any]:
         """Give a task to every process that asks for one. Their answers gather in the list that is returned."""
@@ -142,21 +148,23 @@ def _death(status: int, rank: int | None) -> Failure:
 
 @contextlib.contextmanager
 def started(simulation: Simulation, python_arguments: Sequence[str], folder: Path | None = None) -> Iterator[Job]:
-    # Sockets are made in it, and their paths may hold about 100 characters.
-    parent = None if len(tempfile.gettempdir()) < 30 or SCRATCH_VARIABLE in os.environ else "/tmp"
-    with tempfile.TemporaryDirectory(prefix="fsdpkit-", dir=parent, ignore_cleanup_errors=True) as temporary:
-        scratch = Path(temporary).resolve()
-        (scratch / SETTINGS_FILE).write_bytes(pickle.dumps(simulation))
+    with contextlib.ExitStack() as stack:
+        # The script may write to this subfolder. The rest of the temporary folder is the sandbox's own.
+        (scratch := stack.enter_context(temporary_folder()) / "run").mkdir()
         (scratch / "tmp").mkdir()
-        job = Job(simulation, scratch)
+        start_in = _folder_to_start_in(folder)
+        sandbox = stack.enter_context(sandboxed(scratch, start_in, python_arguments, simulation.allow_real_writes))
+        simulation = replace(simulation, redirects_files=sandbox.protection is not Protection.OVERLAY)
+        (scratch / SETTINGS_FILE).write_bytes(pickle.dumps(simulation))
+        job = Job(simulation, scratch, sandbox, start_in)
         silence = subprocess.DEVNULL if simulation.quiet else None
         try:
             for rank in range(simulation.running_ranks):
                 job.launched.append(
-                    subprocess.Popen(
+                    sandbox.spawn(
                         [sys.executable, *python_arguments],
-                        env=_environment(simulation, scratch, rank),
-                        cwd=folder,
+                        env=_environment(simulation, scratch, rank) | variables(sandbox, scratch),
+                        cwd=start_in,
                         stdin=silence,
                         stdout=silence,
                         stderr=silence,
@@ -168,6 +176,13 @@ def started(simulation: Simulation, python_arguments: Sequence[str], folder: Pat
             job.kill()
 
 
+def _folder_to_start_in(folder: Path | None) -> str:
+    try:
+        return os.path.realpath(folder or ".")
+    except FileNotFoundError:
+        raise FsdpkitError("The current folder has been deleted. Change to one that exists.") from None
+
+
 def _environment(simulation: Simulation, scratch: Path, rank: int) -> dict[str, str]:
     environment = {name: value for name, value in os.environ.items() if name not in _NOT_INHERITED}
     # Python imports sitecustomize from here, and so does every Python that the script starts.
@@ -176,7 +191,6 @@ def _environment(simulation: Simulation, scratch: Path, rank: int) -> dict[str, 
         SCRATCH_VARIABLE: str(scratch),
         "PYTHONPATH": os.pathsep.join(paths),
         "PYTHONUNBUFFERED": "1",
-        "TMPDIR": str(scratch / "tmp"),
     }
     if simulation.shapes_only:  # its real tensors are tiny, and on a busy machine threads would wait for each other
         environment.setdefault("OMP_NUM_THREADS", "1")

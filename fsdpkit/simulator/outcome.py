@@ -77,6 +77,7 @@ class Outcome:
     stopped: bool = False  # by the limit on steps
     timed_out: bool = False
     observations: tuple[Any, ...] = ()  # what the observer sent
+    sandbox: str = ""  # how files were protected and what was denied, if there was no overlay
 
     @property
     def exit_status(self) -> int:

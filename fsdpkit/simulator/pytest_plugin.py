@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from fsdpkit.simulator.settings import SCRATCH_VARIABLE
+from fsdpkit.simulator.settings import is_simulated
 
 if TYPE_CHECKING:
     from fsdpkit.simulator.launch import Job
@@ -24,23 +24,31 @@ _MOST_IDLE_SESSIONS = 3
 _SESSIONS = pytest.StashKey[dict[Any, tuple[contextlib.ExitStack, "Job"]]]()
 
 
-def _simulation(gpus: str | int | None = None, ranks: int = 1, **options: Any) -> "Simulation":
+def _simulation(
+    config: pytest.Config, /, gpus: str | int | None = None, ranks: int = 1, **options: Any
+) -> "Simulation":
     # Imported late: every pytest run in this environment loads this plugin.
     from fsdpkit.simulator.hardware import lay_out
     from fsdpkit.simulator.settings import Simulation
 
+    options.setdefault("allow_real_writes", config.getoption("fsdpkit_allow_real_writes"))
     return Simulation(lay_out(None if gpus is None else str(gpus), ranks), **options)
 
 
 @pytest.fixture
-def simulate() -> Callable[..., "Outcome"]:
+def simulate(pytestconfig: pytest.Config) -> Callable[..., "Outcome"]:
     """`simulate(script, *arguments, gpus=, ranks=, shapes_only=, steps=, timeout=)`, as the command does."""
     from fsdpkit.simulator import launch
 
     def run(script: Any, *arguments: Any, **options: Any) -> "Outcome":
-        return launch.simulate(_simulation(**options), [os.path.abspath(script), *map(str, arguments)])
+        return launch.simulate(_simulation(pytestconfig, **options), [os.path.abspath(script), *map(str, arguments)])
 
     return run
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    meaning = "run tests on virtual GPUs even where the operating system cannot keep them from changing files"
+    parser.addoption("--fsdpkit-allow-real-writes", action="store_true", help=meaning)
 
 
 def pytest_configure(config: pytest.Config) -> None:
@@ -57,12 +65,14 @@ def pytest_unconfigure(config: pytest.Config) -> None:
 @pytest.hookimpl(tryfirst=True)
 def pytest_runtest_protocol(item: pytest.Item, nextitem: pytest.Item | None) -> bool | None:
     marker = item.get_closest_marker(MARKER)
-    if marker is None or SCRATCH_VARIABLE in os.environ:
+    if marker is None or is_simulated():
         return None
     item.ihook.pytest_runtest_logstart(nodeid=item.nodeid, location=item.location)
     reports: list[pytest.TestReport] = []
     call = pytest.CallInfo.from_call(
-        lambda: reports.extend(_run(item, _simulation(*marker.args, **marker.kwargs))), "call", KeyboardInterrupt
+        lambda: reports.extend(_run(item, _simulation(item.config, *marker.args, **marker.kwargs))),
+        "call",
+        KeyboardInterrupt,
     )
     for report in reports or [pytest.TestReport.from_item_and_call(item, call)]:
         item.ihook.pytest_runtest_logreport(report=report)

@@ -1,6 +1,7 @@
 """What to simulate. The supervisor stores it in the scratch folder, where every process finds it."""
 
 import os
+import sys
 from dataclasses import dataclass
 
 from fsdpkit.errors import FsdpkitError
@@ -9,7 +10,14 @@ from fsdpkit.simulator.hardware import Cluster
 SCRATCH_VARIABLE = "FSDPKIT_SIMULATION"
 SETTINGS_FILE = "settings"
 SOCKET_FILE = "socket"
+# Where redirected writes go. Both mirror absolute paths.
+FILES_FOLDER, BYTECODE_FOLDER = "files", "bytecode"
 _RANKS_THAT_STAND_FOR_ALL = 2  # the first is special in most scripts; the second shows what the others do
+
+
+def is_simulated() -> bool:
+    """Whether this process is part of a simulation. The variable alone does not say so: a shell may have it set."""
+    return "fsdpkit.simulator.process.boot" in sys.modules
 
 
 @dataclass(frozen=True)
@@ -22,6 +30,8 @@ class Simulation:
     alone: bool = False  # one process stands for any number of ranks, and a full GPU is overdrawn, not refused
     hides_triton: bool = False  # as if it were not installed
     observer: str | None = None  # a module whose `observe()` each process calls once torch is imported
+    allow_real_writes: bool = False  # start even where the operating system cannot protect the user's files
+    redirects_files: bool = False  # set by the launcher where there is no overlay
 
     def __post_init__(self) -> None:
         if os.name != "posix":

@@ -3,6 +3,7 @@
 import contextlib
 import threading
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import replace
 from multiprocessing.connection import Connection, Listener
 from typing import Any
@@ -13,13 +14,14 @@ from fsdpkit.simulator.settings import Simulation
 
 
 class Supervisor:
-    def __init__(self, address: str, simulation: Simulation) -> None:
+    def __init__(self, address: str, simulation: Simulation, keep_downloads: Callable[[], None]) -> None:
         self.changed = threading.Condition()
         self.traffic = CollectiveMatcher(self.fail)
         self.failure: Failure | None = None
         self.processes: dict[Peer, int] = {}  # the pids of those that are still at work
         self.stopped = False
         self._simulation = simulation
+        self._keep_downloads = keep_downloads
         self._usages: dict[int, tuple[Usage, ...]] = {}  # by pid
         self._overlaps: list[set[int]] = []  # the pids that were alive together
         self._notes: dict[Clue, None] = {}
@@ -99,6 +101,10 @@ class Supervisor:
 
     def _on_observation(self, peer: Peer, observation: Any) -> None:
         self._observations.append(observation)
+
+    def _on_downloaded(self, peer: Peer) -> None:
+        self._keep_downloads()
+        peer.reply(None)
 
     def _on_next_task(self, peer: Peer, number: int) -> None:
         if number < len(self._tasks):

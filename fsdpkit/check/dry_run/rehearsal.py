@@ -37,6 +37,7 @@ class Request:
     inputs: Sequence[str] = ()
     arguments: Sequence[str] = ()
     timeout: float = MOST_SECONDS
+    allow_real_writes: bool = False
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,7 @@ class Result:
     findings: list[Finding] = field(default_factory=list)
     summary: str = ""
     problem: str | None = None  # why the run says less than it should
+    sandbox: str = ""  # as in Outcome
 
 
 def rehearse(request: Request, known: Sequence[Finding] = ()) -> Result:
@@ -66,14 +68,20 @@ def rehearse(request: Request, known: Sequence[Finding] = ()) -> Result:
     if _SPOIL_WEIGHTS & ({old.rule for old in known} | {seen.rule for seen in faults}):
         faults = [seen for seen in faults if seen.rule != "weights-not-finite"]
     findings = [_finding(request, seen) for seen in faults if not any(_repeats(seen, old) for old in known)]
-    return Result(findings, _summary(request, outcome), problem and f"{request.path}: {problem}")
+    return Result(findings, _summary(request, outcome), problem and f"{request.path}: {problem}", outcome.sandbox)
 
 
 def _simulate(request: Request, shapes_only: bool = True, shortens: bool = True) -> Outcome:
     inputs = [(each.name, each.dtype, each.shape) for each in map(parse_input, request.inputs)]
     steps, observer = _MOST_STEPS if shortens else _MOST_STEPS_UNCUT, "fsdpkit.check.dry_run.observer"
     simulation = Simulation(
-        lay_out(request.gpus, request.ranks), shapes_only, steps, request.timeout, quiet=True, observer=observer
+        lay_out(request.gpus, request.ranks),
+        shapes_only,
+        steps,
+        request.timeout,
+        quiet=True,
+        observer=observer,
+        allow_real_writes=request.allow_real_writes,
     )
     with tempfile.TemporaryDirectory(prefix="fsdpkit-") as folder:
         # A file of its own, because launchers start further ranks from the path in sys.argv.
@@ -118,7 +126,7 @@ def _problem(request: Request, outcome: Outcome) -> str | None:
     if request.gpus is None and "invalid device ordinal" in failure.message:
         return f"the script uses more GPUs than the dry run has{where}. Pass their number as --gpus."
     if failure.cause is Cause.UNKNOWN:
-        return f"the dry run cannot go on{where}: {failure.message}"
+        return f"the dry run cannot go on{where}: {' '.join(failure.message.splitlines())}"
     if failure.message.startswith("KeyError") and _IN_ENVIRON.search(failure.traceback):
         return f"the script needs an environment variable{where}: {failure.message.partition(': ')[2]}."
     if failure.cause is Cause.SCRIPT and _NOT_SET_UP.search(failure.message):

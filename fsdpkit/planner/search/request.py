@@ -54,8 +54,14 @@ def request_about(
     return Request(cluster_of(gpus), target, [parse_input(text) for text in inputs], arguments, options)
 
 
-def ask(request: Request, on_progress: Callable[[str], None] = lambda _: None) -> Advice:
-    simulation = Simulation(Cluster(request.cluster.gpus), shapes_only=True, quiet=True, alone=True)
+def ask(
+    request: Request, on_progress: Callable[[str], None] = lambda _: None, allow_real_writes: bool = False
+) -> Advice:
+    # At launch, the user's code is about to run for real, and a machine without a sandbox must still be able to train.
+    allowed = allow_real_writes or request.at_launch
+    simulation = Simulation(
+        Cluster(request.cluster.gpus), shapes_only=True, quiet=True, alone=True, allow_real_writes=allowed
+    )
     with tempfile.TemporaryDirectory(prefix="fsdpkit-") as folder:
         (path := Path(folder, "request")).write_bytes(pickle.dumps(request))
         outcome = without_triton_if_need_be(partial(_search, path, on_progress), simulation)
@@ -63,7 +69,8 @@ def ask(request: Request, on_progress: Callable[[str], None] = lambda _: None) -
     if isinstance(answer, FsdpkitError):
         raise answer
     advice = answer or Advice("unknown", remarks=(_why_not(outcome),))
-    return replace(advice, remarks=(*advice.remarks, *(n.text for n in outcome.notes if n.text == WITHOUT_TRITON)))
+    remarks = [note.text for note in outcome.notes if note.text == WITHOUT_TRITON]
+    return replace(advice, remarks=(*advice.remarks, *remarks, *filter(None, [outcome.sandbox])))
 
 
 def _search(request: Path, on_progress: Callable[[str], None], simulation: Simulation) -> Outcome:

@@ -1,7 +1,4 @@
-"""torch's and safetensors' files, which are opened from C++ and Rust: send them through the overlay.
-
-With shapes only, large weights are neither read nor written.
-"""
+"""Save and load tensors of virtual GPUs. With shapes only, large weights are neither read nor written."""
 
 import json
 import math
@@ -20,26 +17,11 @@ from fsdpkit.simulator.cuda.devices import HOST
 from fsdpkit.simulator.cuda.memory import storages
 from fsdpkit.simulator.cuda.memory.storages import Record, Values, look_up
 from fsdpkit.simulator.cuda.ops import shapes
-from fsdpkit.simulator.process.file_calls import for_reading, for_writing
 from fsdpkit.simulator.process.link import SIMULATION, note
-from fsdpkit.simulator.process.patching import around, replace, when_imported
+from fsdpkit.simulator.process.patching import around, when_imported
 from fsdpkit.simulator.process.sites import user_site
 
 _HOLLOW = ".hollow"  # a record with this suffix says that the storage of the same name has no values
-
-
-def _is_path(value: Any) -> bool:
-    return isinstance(value, (str, os.PathLike))
-
-
-def _redirect(owner: Any, name: str, position: int, resolve: Any, keyword: str = "filename") -> None:
-    @around(owner, name)
-    def redirected(original: Any, *args: Any, **kwargs: Any) -> Any:
-        if keyword in kwargs:
-            kwargs[keyword] = resolve(kwargs[keyword])
-        elif len(args) > position and _is_path(args[position]):
-            args = (*args[:position], resolve(args[position]), *args[position + 1 :])
-        return original(*args, **kwargs)
 
 
 class _Archive:
@@ -120,7 +102,7 @@ class _SafeSlice:
 
 
 def _safe_open(original: Any, filename: Any, framework: str, device: Any = "cpu", **kwargs: Any) -> Any:
-    file = original(for_reading(filename), framework, "cpu", **kwargs)
+    file = original(filename, framework, "cpu", **kwargs)
     return _SafeFile(file, "cpu" if device is None else device) if framework in ("pt", "torch", "pytorch") else file
 
 
@@ -152,11 +134,6 @@ def _save_with_holes(original: Any, tensors: dict[str, Tensor], filename: Any, m
     return None
 
 
-def _patch_safetensors(safetensors: Any) -> None:
-    _redirect(safetensors, "serialize_file", 1, for_writing)
-    around(safetensors, "safe_open")(_safe_open)
-
-
 def _reduce_tensor(tensor: Tensor) -> Any:
     """Another process gets a copy of a tensor on a virtual GPU, where CUDA would share it."""
     if not tensor.is_cuda:
@@ -184,22 +161,9 @@ def _save_from_the_first_rank(original: Any, state_dict: Any, storage_writer: An
 
 
 def install() -> None:
-    _redirect(torch._C.PyTorchFileWriter, "__init__", 1, for_writing)
-    _redirect(torch._C.PyTorchFileReader, "__init__", 1, for_reading)
-    _redirect(torch._C.ScriptModule, "save", 1, for_writing)
-    _redirect(torch._C.ScriptFunction, "save", 1, for_writing)
-    _redirect(torch._C, "import_ir_module", 1, for_reading)
-    _redirect(torch.autograd.profiler.profile, "export_chrome_trace", 1, for_writing, "path")
-    _redirect(torch, "from_file", 0, lambda path: for_writing(path, keep_contents=True))
-    map_file = UntypedStorage.from_file
-
-    def from_file(filename: Any, shared: bool = False, *args: Any, **kwargs: Any) -> Any:
-        return map_file(for_writing(filename, True) if shared else for_reading(filename), shared, *args, **kwargs)
-
-    replace(UntypedStorage, from_file=staticmethod(from_file))
     for kind in (Tensor, nn.Parameter):
         ForkingPickler.register(kind, _reduce_tensor)
-    when_imported("safetensors", _patch_safetensors)
+    when_imported("safetensors", lambda safetensors: around(safetensors, "safe_open")(_safe_open))
     if SIMULATION.running_ranks < SIMULATION.cluster.ranks:
         when_imported(
             "torch.distributed.checkpoint.state_dict_saver",

@@ -4,7 +4,6 @@ import os
 import pickle
 import signal
 import socket
-import subprocess
 import threading
 from multiprocessing.connection import Client, Connection
 from typing import Any
@@ -52,10 +51,6 @@ def die_with_the_supervisor() -> None:
 
     def watch(descriptor: int) -> None:
         os.read(descriptor, 1)
-        try:
-            # In a process of its own, since this one sees files through the overlay.
-            subprocess.Popen(["rm", "-rf", SCRATCH], start_new_session=True, stderr=subprocess.DEVNULL)
-        finally:
-            os.killpg(0, signal.SIGKILL)
+        os.killpg(0, signal.SIGKILL)
 
     threading.Thread(target=watch, args=(line.detach(),), daemon=True, name="fsdpkit-watch").start()

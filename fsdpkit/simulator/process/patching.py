@@ -1,10 +1,13 @@
 """Change other people's code, and fail loudly if what is to be changed is no longer there."""
 
+import contextlib
 import functools
 import importlib.util
+import io
+import os
 import sys
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
@@ -33,6 +36,25 @@ def around(owner: Any, name: str) -> Callable[[Callable[..., Any]], Callable[...
         return patched
 
     return install
+
+
+@contextlib.contextmanager
+def also_where_imported() -> Iterator[None]:
+    """Some modules of the standard library keep functions of `os`, or `open`, under names of their own.
+
+    What is patched in this block is replaced there too.
+    """
+    holders: list[Any] = [module for name, module in sys.modules.items() if name in ("tarfile", "tokenize", "bz2")]
+    if sys.version_info < (3, 11):
+        holders.append(importlib.import_module("pathlib")._NormalAccessor)
+    before = {**vars(os), "builtin open": io.open}
+    yield
+    after = {**vars(os), "builtin open": io.open}
+    patched = {id(function): after[name] for name, function in before.items() if after[name] is not function}
+    for holder in holders:
+        for name, value in list(vars(holder).items()):
+            if id(value) in patched:
+                setattr(holder, name, staticmethod(patched[id(value)]))
 
 
 def when_imported(name: str, callback: Callable[[Any], object]) -> None:

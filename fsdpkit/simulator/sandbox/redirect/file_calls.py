@@ -1,39 +1,22 @@
-"""Send Python's file functions through the overlay."""
+"""Send Python's file functions through the redirected tree."""
 
 import builtins
 import errno
 import io
 import os
 import stat
-import sys
 from collections.abc import Callable, Iterator
-from importlib.machinery import SourceFileLoader
 from os import getcwd as real_getcwd
 from os import lstat as real_lstat
 from typing import Any
 
-from fsdpkit.simulator.process.failures import Unmodelled
 from fsdpkit.simulator.process.link import SCRATCH
-from fsdpkit.simulator.process.overlay import Entry, Overlay
-from fsdpkit.simulator.process.patching import around
-from fsdpkit.simulator.process.sites import is_users
-from fsdpkit.simulator.settings import SETTINGS_FILE
+from fsdpkit.simulator.process.patching import also_where_imported, around
+from fsdpkit.simulator.sandbox.redirect.tree import Entry, Tree
+from fsdpkit.simulator.settings import FILES_FOLDER
 
 _WRITES = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
-# Audit events that change a path: the positions of the paths among their arguments.
-_CHANGES = {"os.remove": (0,), "os.rename": (0, 1), "os.rmdir": (0,), "os.truncate": (0,)}
-
-
-def _download_caches() -> list[str]:
-    """Downloads are the same whoever makes them, and too slow to throw away."""
-    caches = os.path.expanduser(os.environ.get("XDG_CACHE_HOME", "~/.cache"))
-    hugging_face = os.path.expanduser(os.environ.get("HF_HOME", f"{caches}/huggingface"))
-    torch_home = os.path.expanduser(os.environ.get("TORCH_HOME", f"{caches}/torch"))
-    hub = os.path.expanduser(os.environ.get("HF_HUB_CACHE", f"{hugging_face}/hub"))
-    return [hub, f"{hugging_face}/xet", f"{hugging_face}/modules", f"{torch_home}/hub"]
-
-
-_overlay = Overlay(f"{SCRATCH}/files", [SCRATCH, *_download_caches()], os.stat(f"{SCRATCH}/{SETTINGS_FILE}").st_mtime)
+_tree = Tree(f"{SCRATCH}/{FILES_FOLDER}", SCRATCH)
 _opened: dict[int, str] = {}  # by descriptor, for calls that give a path relative to one
 
 
@@ -43,19 +26,19 @@ def _absolute(path: Any, folder: int | None) -> str:
         raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), name)
     if name.startswith("/"):
         return name
-    return f"{_overlay.as_seen(real_getcwd()) if folder is None else _opened[folder]}/{name}"
+    return f"{_tree.as_seen(real_getcwd()) if folder is None else _opened[folder]}/{name}"
 
 
 def _find(path: Any, folder: int | None = None, follow: bool = True) -> Entry:
-    return _overlay.find(_absolute(path, folder), follow)
+    return _tree.find(_absolute(path, folder), follow)
 
 
 def for_reading(path: Any, folder: int | None = None, follow: bool = True) -> str:
-    return _absolute(path, folder) if _overlay.is_blank else _find(path, folder, follow).actual
+    return _absolute(path, folder) if _tree.is_blank else _find(path, folder, follow).actual
 
 
 def for_writing(path: Any, keep_contents: bool = False) -> str:
-    return _overlay.writable(_find(path), keep_contents)
+    return _tree.writable(_find(path), keep_contents)
 
 
 def _redirect(name: str) -> Callable[[Callable[..., Any]], None]:
@@ -89,7 +72,7 @@ def _os_open(original: Any, path: Any, flags: int, mode: int = 0o777, *, dir_fd:
         entry = _find(path, dir_fd, follow)
         if flags & os.O_EXCL and flags & os.O_CREAT and entry.mode is not None:
             raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST))
-        actual = _overlay.writable(entry, keep_contents=not flags & os.O_TRUNC)
+        actual = _tree.writable(entry, keep_contents=not flags & os.O_TRUNC)
     else:
         actual = for_reading(path, dir_fd, follow)
     descriptor = original(actual, flags, mode)
@@ -113,25 +96,25 @@ def _looking(follows: bool) -> Callable[..., Any]:
 def _changing(follows: bool) -> Callable[..., Any]:
     def change(original: Any, path: Any, *args: Any, dir_fd: int | None = None, **kwargs: Any) -> Any:
         entry = _find(path, dir_fd, kwargs.get("follow_symlinks", follows))
-        return original(_overlay.writable(entry), *args, **kwargs)
+        return original(_tree.writable(entry), *args, **kwargs)
 
     return change
 
 
 def _removing(as_folder: bool) -> Callable[..., Any]:
-    return lambda _, path, *, dir_fd=None: _overlay.remove(_find(path, dir_fd, follow=False), as_folder)
+    return lambda _, path, *, dir_fd=None: _tree.remove(_find(path, dir_fd, follow=False), as_folder)
 
 
 def _rename(_: Any, src: Any, dst: Any, *, src_dir_fd: int | None = None, dst_dir_fd: int | None = None) -> None:
-    _overlay.move(_find(src, src_dir_fd, follow=False), _find(dst, dst_dir_fd, follow=False))
+    _tree.move(_find(src, src_dir_fd, follow=False), _find(dst, dst_dir_fd, follow=False))
 
 
 def _symlink(original: Any, src: Any, dst: Any, target_is_directory: bool = False, *, dir_fd: Any = None) -> None:
-    original(src, _overlay.writable(_find(dst, dir_fd, follow=False)))
+    original(src, _tree.writable(_find(dst, dir_fd, follow=False)))
 
 
 def _link(original: Any, src: Any, dst: Any, *, src_dir_fd: Any = None, dst_dir_fd: Any = None, **_: Any) -> None:
-    original(_overlay.writable(_find(src, src_dir_fd)), _overlay.writable(_find(dst, dst_dir_fd, follow=False)))
+    original(_tree.writable(_find(src, src_dir_fd)), _tree.writable(_find(dst, dst_dir_fd, follow=False)))
 
 
 def _folder(path: Any) -> Entry:
@@ -157,7 +140,7 @@ def _is_untouched(folder: Entry) -> bool:
 
 def _listdir(original: Any, path: Any) -> list[Any]:
     folder = _folder(path)
-    names = original(folder.actual) if _is_untouched(folder) else list(_overlay.children(folder))
+    names = original(folder.actual) if _is_untouched(folder) else list(_tree.children(folder))
     return [os.fsencode(name) for name in names] if isinstance(path, bytes) else names
 
 
@@ -174,10 +157,10 @@ class _Listed:
         return os.stat(self._absolute, follow_symlinks=follow_symlinks)
 
     def is_dir(self, *, follow_symlinks: bool = True) -> bool:
-        return stat.S_ISDIR(_overlay.find(self._absolute, follow_symlinks).mode or 0)
+        return stat.S_ISDIR(_tree.find(self._absolute, follow_symlinks).mode or 0)
 
     def is_file(self, *, follow_symlinks: bool = True) -> bool:
-        return stat.S_ISREG(_overlay.find(self._absolute, follow_symlinks).mode or 0)
+        return stat.S_ISREG(_tree.find(self._absolute, follow_symlinks).mode or 0)
 
     def is_symlink(self) -> bool:
         return os.path.islink(self._absolute)
@@ -217,23 +200,6 @@ def _scandir(original: Any, path: Any) -> Any:
     return _Listing([_Listed(name, os.path.join(prefix, name), f"{folder.path}/{os.fsdecode(name)}") for name in names])
 
 
-def guard(event: str, arguments: tuple[Any, ...]) -> None:
-    """An audit hook. Refuses a change that came by a way which is not redirected, such as io.FileIO."""
-    if event == "open":
-        if not arguments[2] & _WRITES:
-            return
-        # With an opener there are two events. The one that carries a mode still has the script's own path.
-        paths = () if arguments[1] and sys._getframe(2).f_code is _open.__code__ else arguments[:1]
-    else:
-        paths = tuple(arguments[position] for position in _CHANGES[event])
-    for path in paths:
-        if isinstance(path, int) or _overlay.is_exempt(absolute := os.path.abspath(os.fsdecode(path))):
-            continue
-        if "__pycache__" not in absolute:  # a library's bytecode; the script's own is not written
-            raise Unmodelled(f"{absolute} is changed in a way that the simulator cannot send to its scratch folder.")
-
-
-GUARDED_EVENTS = frozenset({"open", *_CHANGES})
 _CALLS: dict[Callable[..., Any], str] = {
     _os_open: "open",
     _looking(follows=True): "stat access statvfs listxattr getxattr",
@@ -252,25 +218,9 @@ _CALLS: dict[Callable[..., Any], str] = {
 
 
 def install() -> None:
-    before = {**vars(os), "builtin open": io.open}
-    for replacement, names in _CALLS.items():
-        for name in filter(before.__contains__, names.split()):  # some exist on Linux alone
-            _redirect(name)(replacement)
-    around(os, "getcwd")(lambda original: _overlay.as_seen(original()))
-    builtins.open = around(io, "open")(_open)
-
-    # Modules that are already imported hold on to the originals under names of their own.
-    after = {**vars(os), "builtin open": io.open}
-    redirected = {id(function): after[name] for name, function in before.items() if after[name] is not function}
-    holders: list[Any] = [module for name, module in sys.modules.items() if name in ("tarfile", "tokenize", "bz2")]
-    if accessor := getattr(sys.modules.get("pathlib"), "_normal_accessor", None):  # Python 3.10
-        holders.append(type(accessor))
-    for holder in holders:
-        for name, value in list(vars(holder).items()):
-            if id(value) in redirected:
-                setattr(holder, name, staticmethod(redirected[id(value)]))
-
-    @around(SourceFileLoader, "set_data")
-    def cache_only_libraries(original: Any, loader: Any, path: str, *args: Any, **kwargs: Any) -> None:
-        if not is_users(path):
-            original(loader, path, *args, **kwargs)
+    with also_where_imported():
+        for replacement, names in _CALLS.items():
+            for name in filter(vars(os).__contains__, names.split()):  # some exist on Linux alone
+                _redirect(name)(replacement)
+        around(os, "getcwd")(lambda original: _tree.as_seen(original()))
+        builtins.open = around(io, "open")(_open)

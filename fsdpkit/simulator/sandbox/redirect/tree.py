@@ -1,4 +1,4 @@
-"""A copy-on-write view of the file system: changes go to a scratch tree, and reads see both.
+"""A copy-on-write view of the file system, in Python: changes go to a scratch tree, and reads see both.
 
 The scratch tree mirrors absolute paths. A marker file beside a name hides the real entry of that name.
 All state is on disk, so that every rank sees the same files.
@@ -7,7 +7,6 @@ All state is on disk, so that every rank sees the same files.
 import errno
 import os
 import stat
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 # The functions as they were before `file_calls` redirected them.
@@ -43,12 +42,12 @@ def _error(code: int, path: str) -> OSError:
     return OSError(code, os.strerror(code), path)
 
 
-class Overlay:
-    def __init__(self, root: str, exempt: Sequence[str], started: float) -> None:
-        self.root = root
-        self._exempt = tuple(os.path.realpath(folder) + "/" for folder in exempt)
+class Tree:
+    def __init__(self, root: str, scratch: str) -> None:
+        """`scratch`, which holds `root`, is the one folder whose files are changed where they are."""
+        self.root, self._scratch = root, f"{scratch}/"
         os.makedirs(root, exist_ok=True)
-        self._started, self._changed = started, False
+        self._changed = False
 
     @property
     def is_blank(self) -> bool:
@@ -57,8 +56,8 @@ class Overlay:
         return not self._changed
 
     def is_exempt(self, path: str) -> bool:
-        path += "/"
-        return path.startswith(self._exempt) or (path.startswith(_NOT_FILES) and not path.startswith(_FILES_AMONG_THEM))
+        is_kernels = path.startswith(_NOT_FILES) and not f"{path}/".startswith(_FILES_AMONG_THEM)
+        return is_kernels or f"{path}/".startswith(self._scratch)
 
     def as_seen(self, actual: str) -> str:
         return actual[len(self.root) :] or "/" if (actual + "/").startswith(self.root + "/") else actual
@@ -117,8 +116,6 @@ class Overlay:
     def writable(self, entry: Entry, keep_contents: bool = True) -> str:
         """Where to write the entry, once its folders and, if asked, its contents have been copied there."""
         if self.is_exempt(entry.path):
-            if not self.is_exempt(os.path.dirname(entry.path)):  # a cache's parents may exist only in the view
-                self._make_real_folders(os.path.dirname(entry.path))
             return entry.path
         copy = self.root + entry.path
         if entry.mode is None:
@@ -130,11 +127,6 @@ class Overlay:
             self.writable(self.find(os.path.dirname(entry.path)))
             _copy(entry.path, copy, entry.mode, keep_contents)
         return copy
-
-    def _make_real_folders(self, path: str) -> None:
-        if _mode(path) is None:
-            self._make_real_folders(os.path.dirname(path))
-            mkdir(path)
 
     def remove(self, entry: Entry, as_folder: bool) -> None:
         if entry.mode is None:
@@ -162,6 +154,7 @@ class Overlay:
         if target.mode is not None and source.is_folder != target.is_folder:
             raise _error(errno.EISDIR if target.is_folder else errno.ENOTDIR, target.path)
         self._require_disposable(source)
+        self._require_disposable(target)
         if target.is_folder:
             self.remove(target, as_folder=True)
             target = self.find(target.path, follow=False)
@@ -170,11 +163,8 @@ class Overlay:
         self._hide(target)
 
     def _require_disposable(self, entry: Entry) -> None:
-        """Where changes are real, only what this simulation has written may go."""
-        if self.is_exempt(entry.path) and (
-            (entry.path.startswith(_NOT_FILES) and not entry.path.startswith(self._exempt))
-            or lstat(entry.path).st_mtime < self._started
-        ):
+        """Root could otherwise remove /dev/null, by saving to it with a rename."""
+        if self.is_exempt(entry.path) and not entry.path.startswith(self._scratch):
             raise _error(errno.EACCES, entry.path)
 
     def _whole_copy(self, entry: Entry) -> str:

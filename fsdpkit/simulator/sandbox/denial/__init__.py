@@ -1,0 +1,1 @@
+"""Have the kernel refuse every change outside the scratch folder, where there can be no overlay."""

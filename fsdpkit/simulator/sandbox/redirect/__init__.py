@@ -1,0 +1,1 @@
+"""Send the writes that Python can see to the scratch folder, where the kernel gives no overlay."""
