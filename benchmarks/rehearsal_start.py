@@ -15,7 +15,7 @@ from pathlib import Path
 
 REPOSITORY = Path(__file__).resolve().parents[1]
 RELEASE = "7eec8f0"  # 0.1.0
-ROUNDS = 21
+ROUNDS = 31
 # It prints the time at its first line, and when it has a tensor on a GPU.
 SCRIPT = "import time; print(time.time())\nimport torch; torch.ones(1).cuda(); print(time.time())\n"
 MOMENTS = ("First line", "First tensor on a GPU", "End of the command")

@@ -11,10 +11,9 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
+from importlib import import_module
 from pathlib import Path
-from typing import Any
-
-import psutil
+from typing import TYPE_CHECKING, Any
 
 from fsdpkit.errors import FsdpkitError
 from fsdpkit.simulator.outcome import Cause, Clue, Failure, Outcome
@@ -24,6 +23,9 @@ from fsdpkit.simulator.sandbox.sandbox import Protection, Sandbox
 from fsdpkit.simulator.sandbox.scratch import temporary_folder
 from fsdpkit.simulator.settings import SCRATCH_VARIABLE, SETTINGS_FILE, SOCKET_FILE, Simulation
 from fsdpkit.simulator.supervisor import Supervisor
+
+if TYPE_CHECKING:
+    import psutil
 
 _TICK_SECONDS = 0.02
 # How long no process may compute before a rank that has not joined is given up on.
@@ -96,6 +98,8 @@ class Job:
         return self._switchboard.hand_out(task)
 
     def kill(self) -> None:
+        import psutil
+
         family = self._family()
         for leader in self.launched:
             with contextlib.suppress(ProcessLookupError, PermissionError):
@@ -107,7 +111,9 @@ class Job:
             leader.wait()
         self._switchboard.close()
 
-    def _family(self) -> list[psutil.Process]:
+    def _family(self) -> "list[psutil.Process]":
+        import psutil
+
         family = []
         running = [process.pid for process in self.launched if process.poll() is None]
         for pid in {*running, *self._switchboard.processes.copy().values()}:
@@ -116,6 +122,8 @@ class Job:
         return family
 
     def _may_still_join(self, statuses: Sequence[int | None]) -> bool:
+        import psutil
+
         latecomers = self._switchboard.traffic.latecomers
         if all(rank < len(statuses) and statuses[rank] is not None for rank in latecomers):
             return False
@@ -171,6 +179,7 @@ def started(simulation: Simulation, python_arguments: Sequence[str], folder: Pat
                         start_new_session=True,
                     )
                 )
+            import_module("psutil")  # only now, while the script's processes start, since it takes as long
             yield job
         finally:
             job.kill()

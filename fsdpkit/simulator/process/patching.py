@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 import importlib.util
 import io
 import os
@@ -67,6 +68,24 @@ def when_imported(name: str, callback: Callable[[Any], object]) -> None:
         sys.meta_path.insert(0, _Finder)
 
 
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Importing torch makes a great many objects that all stay alive, and each collection would walk them in vain.
+
+    No later import is treated so: by then, garbage may hold a GPU's memory, and must be found as early as it would be.
+    """
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if not gc.get_freeze_count():  # these two calls move all objects to the oldest generation, without a walk
+            gc.freeze()
+            gc.unfreeze()
+        if was_enabled:
+            gc.enable()
+
+
 class _Finder:
     @staticmethod
     def find_spec(name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
@@ -81,8 +100,9 @@ class _Finder:
 
             @around(spec.loader, "exec_module")
             def run_then_call_back(exec_module: Callable[[ModuleType], None], module: ModuleType) -> None:
-                exec_module(module)
-                for callback in _callbacks.pop(module.__name__, ()):
-                    callback(module)
+                with _collector_paused() if name == "torch" else contextlib.nullcontext():
+                    exec_module(module)
+                    for callback in _callbacks.pop(module.__name__, ()):
+                        callback(module)
 
         return spec

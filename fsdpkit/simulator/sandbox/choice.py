@@ -50,7 +50,7 @@ def sandboxed(scratch: Path, folder: str, arguments: Sequence[str], allow_real_w
 
 
 def _without_overlay(stack: contextlib.ExitStack, scratch: Path, reason: str, allow_real_writes: bool) -> Sandbox:
-    from fsdpkit.simulator.sandbox.denial import linux, macos
+    from fsdpkit.simulator.sandbox.denial import linux, macos  # late, since most machines do without
 
     try:
         sandbox = macos.denial(scratch) if sys.platform == "darwin" else stack.enter_context(linux.denial(scratch))

@@ -16,7 +16,8 @@ from fsdpkit.simulator.sandbox.denial.system_calls import ATTRIBUTE_IOCTLS, CALL
 
 WRITES = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 
-_SET_FILTER, _NEW_LISTENER, _UNINTERRUPTED = 1, 1 << 3, 1 << 5
+_SET_FILTER, _UNINTERRUPTED = 1, 1 << 5
+_NEW_LISTENER = 1 << 3 | 1 << 2  # the second bit keeps older kernels from slowing the CPU's speculation for us
 _RECEIVE, _SEND, _GO_AHEAD = 0xC0502100, 0xC0182101, 1
 _NOTIFICATION = struct.Struct("=QIIiIQ6Q")  # id, thread, flags, call, machine, address, arguments
 _RESPONSE = struct.Struct("=QqiI")  # id, result, error, flags

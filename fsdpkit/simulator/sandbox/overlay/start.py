@@ -4,6 +4,7 @@ import contextlib
 import marshal
 import os
 import select
+import shutil
 import subprocess
 import sys
 from collections.abc import Iterator, Sequence
@@ -14,10 +15,17 @@ import fsdpkit
 from fsdpkit.simulator.sandbox.sandbox import Protection, Sandbox, Unavailable
 
 _MOST_SECONDS = 20  # a network file system whose server is gone may never answer
-# Our own two programs run before the sandbox is closed. With these options they start in milliseconds, and neither
-# the environment nor an installed package has a say in them.
+# The keeper runs before the sandbox is closed. With these options it starts in milliseconds, and neither the
+# environment nor an installed package has a say in it.
 _BARE_PYTHON = [sys.executable, "-I", "-S", *(["-B"] if sys.dont_write_bytecode else [])]
-_KEEPER = f"import sys; sys.path.append(sys.argv.pop(1)); from {__package__}.keeper import main; main(*sys.argv[1:])"
+# An empty module stands for our top package, whose own imports would take as long as the keeper's work.
+_KEEPER = f"""
+import sys
+sys.modules["fsdpkit"] = package = type(sys)("fsdpkit")
+package.__path__ = [sys.argv[1]]
+from {__package__}.keeper import main
+main(*sys.argv[2:])
+"""
 
 
 @contextlib.contextmanager
@@ -25,9 +33,11 @@ def overlay(scratch: Path, folder: str, arguments: Sequence[str]) -> Iterator[Sa
     """All processes share one view, so that each rank reads what the others write."""
     if sys.platform != "linux":
         raise Unavailable("only Linux has one")
-    installed_in = os.path.dirname(os.path.dirname(fsdpkit.__file__))
+    # Only a process with one thread may join a user namespace, and this one may be a training run with many.
+    if not (nsenter := shutil.which("nsenter", path=os.defpath) or shutil.which("nsenter")):
+        raise Unavailable("nsenter, of util-linux, is not installed")
     with subprocess.Popen(
-        [*_BARE_PYTHON, "-c", _KEEPER, installed_in, str(scratch), *arguments],
+        [*_BARE_PYTHON, "-c", _KEEPER, os.path.dirname(fsdpkit.__file__), str(scratch), *arguments],
         cwd=folder,
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
@@ -35,8 +45,11 @@ def overlay(scratch: Path, folder: str, arguments: Sequence[str]) -> Iterator[Sa
     ) as keeper:
 
         def spawn(command: Sequence[str], cwd: str, **options: Any) -> "subprocess.Popen[bytes]":
-            enter = [*_BARE_PYTHON, str(Path(__file__).with_name("enter.py")), str(keeper.pid), cwd]
-            return subprocess.Popen([*enter, *command], **options)
+            # The keeper's current folder is the root of the view.
+            enter = [nsenter, f"-t{keeper.pid}", "-m", f"-w/proc/{keeper.pid}/cwd{cwd}"]
+            if not os.path.samefile(f"/proc/{keeper.pid}/ns/user", "/proc/self/ns/user"):
+                enter += ["-U", "--preserve-credentials"]
+            return subprocess.Popen([*enter, "--", *command], **options)
 
         try:
             yield Sandbox(Protection.OVERLAY, spawn, _changes(keeper))
