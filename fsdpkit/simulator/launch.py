@@ -187,7 +187,8 @@ def started(simulation: Simulation, python_arguments: Sequence[str], folder: Pat
 
 def _folder_to_start_in(folder: Path | None) -> str:
     try:
-        return os.path.realpath(folder or ".")
+        # In a rehearsal that redirects files, `os.getcwd` may name a folder that the kernel does not have.
+        return os.path.realpath(folder) if folder else os.fsdecode(os.getcwdb())
     except FileNotFoundError:
         raise FsdpkitError("The current folder has been deleted. Change to one that exists.") from None
 

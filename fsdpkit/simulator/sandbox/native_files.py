@@ -14,6 +14,7 @@ def install(for_reading: Resolve, for_writing: Resolve) -> None:
     patches = {
         "torch": _torch,
         "safetensors": _safetensors,
+        "tokenizers": _tokenizers,
         "sqlite3": _sqlite,
         "pyarrow": _arrow,
         "pyarrow.parquet": _parquet,
@@ -55,6 +56,13 @@ def _torch(for_reading: Resolve, for_writing: Resolve, torch: Any) -> None:
 def _safetensors(for_reading: Resolve, for_writing: Resolve, safetensors: Any) -> None:
     _resolve_argument(safetensors, "serialize_file", 1, for_writing)
     _resolve_argument(safetensors, "safe_open", 0, for_reading)
+
+
+def _tokenizers(for_reading: Resolve, for_writing: Resolve, tokenizers: Any) -> None:
+    """Transformers' Trainer saves the tokenizer with every checkpoint."""
+    _resolve_argument(tokenizers.Tokenizer, "save", 1, for_writing, "path")
+    _resolve_argument(tokenizers.Tokenizer, "from_file", 0, for_reading, "path")
+    replace(tokenizers.Tokenizer, from_file=staticmethod(tokenizers.Tokenizer.from_file))
 
 
 def _sqlite(for_reading: Resolve, for_writing: Resolve, sqlite3: Any) -> None:

@@ -12,7 +12,8 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 USER, PROJECT_GROUP = 54321, 54322
-_UNSHARE, _LANDLOCK = {"x86_64": 272, "aarch64": 97}.get(os.uname().machine), 444
+_UNSHARE, _MOUNT = (97, 40) if os.uname().machine == "aarch64" else (272, 165)
+_LANDLOCK = 444
 _BIND, _PRIVATE, _NEW_MOUNTS, _SYS_ADMIN = 0x5000, 0x44000, 0x20000, 21
 
 
@@ -20,6 +21,7 @@ _BIND, _PRIVATE, _NEW_MOUNTS, _SYS_ADMIN = 0x5000, 0x44000, 0x20000, 21
 class Machine:
     user: int | None = None  # unset, whoever runs the tests
     namespaces: bool = True
+    mounting: bool = True  # Ubuntu 24.04 gives a user a namespace, but no rights in it
     landlock: bool = True
     root_may_mount: bool = True  # not in a container
     mounts: tuple[tuple[str, str], ...] = ()  # each a file or folder, and where it is to be mounted
@@ -73,6 +75,8 @@ def _become(machine):
         os.setuid(machine.user)
     if not machine.namespaces:
         _refuse(_UNSHARE, errno.EPERM)
+    if not machine.mounting:
+        _refuse(_MOUNT, errno.EACCES)
     if not machine.landlock:
         _refuse(_LANDLOCK, errno.ENOSYS)
 

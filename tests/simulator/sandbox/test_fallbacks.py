@@ -26,8 +26,10 @@ torch.optim.SGD(model.parameters()).step()
 """
 
 
-def test_a_denied_write_is_named_and_not_blamed_on_the_script(run_script, home):
-    said = run_script(NO_NAMESPACES, "import subprocess; subprocess.run(['touch', 'new'], check=True)", status=2).stderr
+@pytest.mark.parametrize("lacking", ["namespaces", "mounting"])
+def test_a_denied_write_is_named_and_not_blamed_on_the_script(lacking, run_script, home, user):
+    script = "import subprocess; subprocess.run(['touch', 'new'], check=True)"
+    said = run_script(Machine(user, **{lacking: False}), script, status=2).stderr
     assert f"Denied: {home}/new." in said and "denied a write that it could not redirect" in said
 
 

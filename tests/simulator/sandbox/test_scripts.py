@@ -119,15 +119,16 @@ def test_ranks_share_their_files_and_semaphores_work(machine, run_script):
 def test_a_rehearsal_within_a_rehearsal_leaves_the_outer_one_alone(machine, run_script):
     """Planning at launch is one, when a script that uses it is simulated."""
     script = """
-        import pathlib
+        import os, pathlib
         from fsdpkit.simulator.hardware import lay_out
         from fsdpkit.simulator.launch import simulate
         from fsdpkit.simulator.settings import Simulation
+        os.mkdir("outputs"), os.chdir("outputs")
         pathlib.Path("file").write_text("outer")
         inner = simulate(Simulation(lay_out(None, 1)), ["-c", "open('file', 'w').write('inner'); print('ran')"])
-        print(inner.exit_status, pathlib.Path("file").read_text())
+        print(inner.exit_status, pathlib.Path("file").read_text(), "has an overlay:", not inner.sandbox)
         """
-    assert run_script(machine, script).stdout.startswith("ran\n0 outer")
+    assert run_script(machine, script).stdout.startswith(f"ran\n0 outer has an overlay: {machine.namespaces}")
 
 
 @pytest.mark.parametrize("machine", ["root", "user", "landlock"], indirect=True)

@@ -137,6 +137,7 @@ def with_tokenizers():
     import tokenizers
 
     tokenizers.Tokenizer(tokenizers.models.BPE()).save("file")
+    tokenizers.Tokenizer.from_file("file")
 
 
 # These also work where writes are redirected.
@@ -161,6 +162,7 @@ FROM_PYTHON = {
     "fork": in_a_fork,
     "torch.save": with_torch,
     "safetensors": with_safetensors,
+    "tokenizers": with_tokenizers,
     "numpy.memmap": with_numpy,
 }
 FROM_ELSEWHERE = {
@@ -168,7 +170,6 @@ FROM_ELSEWHERE = {
     "posix.unlink": lambda: posix.unlink("file"),
     "fchmod": lambda: os.fchmod(posix.open("file", os.O_RDONLY), 0o700),
     "pyarrow": with_arrow,
-    "tokenizers": with_tokenizers,
     "C fopen": c_stream,
     "C open to read, truncating": c("open", b"file", os.O_RDONLY | os.O_TRUNC),
     "C truncate": c("truncate", b"file", ctypes.c_long(2)),
