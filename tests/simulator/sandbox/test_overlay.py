@@ -65,6 +65,8 @@ def test_everything_beside_a_mount_point_can_be_changed(machine, run_script, hom
     for name in ("disk/sample", "checkpoints/0.pt", "small.pt", "large.pt", "settings", "mounted"):
         (home / name).write_text(name)
     os.truncate(home / "large.pt", 65 * 2**20)
+    for name in ("logs", "run149"):  # among so many, old folders get their overlay only when Python asks
+        os.utime(home / name, (0, 0))
     give(home, USER)
     home.chmod(0o700)  # root in a container must still get in
     mounts = ((f"{home}/disk", f"{home}/data"), (f"{home}/settings", f"{home}/mounted"))

@@ -30,7 +30,7 @@ from fsdpkit.simulator.sandbox.overlay.layers import is_within
 from fsdpkit.simulator.sandbox.overlay.requests import CHANGE, REMOVE, TRUNCATE
 
 _UPPER_LAYER_KINDS = ("ext4", "xfs", "btrfs", "f2fs", "tmpfs")  # not NFS, nor a container's own overlay
-_CROWDED = 128  # subfolders of a split folder. Beyond this, mounting them all would delay the start
+_MOST_SUBFOLDERS = 128  # of a split folder, that get an overlay before the script asks. Each delays the start
 _BYTES_AT_WORK, _BYTES_ELSEWHERE = 64 * 2**20, 2**20  # that are copied of a split folder's files
 
 
@@ -141,8 +141,9 @@ class View:
             self._replace(path, folders, [name for name in entries if name not in folders])
         elif not is_visible:
             self._pin(path)
+        likely = leading | set(sorted(folders - leading, key=_likelihood)[-_MOST_SUBFOLDERS:])
         for folder in sorted(folders):
-            if len(folders) <= _CROWDED or folder in leading:
+            if folder in likely:
                 self._try(self._show, folder, not is_replaced)
             elif not is_replaced or self._try(self._pin, folder):
                 self._pinned.add(folder)
@@ -200,7 +201,7 @@ class View:
             if not os.listdir(self._root + path):
                 mounts.unmount(self._root + path)  # a mount point cannot be removed
                 del self._uppers[path]
-        elif (layer := self._layer_of(path)) and layer not in self._split:
+        elif (layer := self._layer_of(path)) and layer not in self._split and not self._is_privileged:
             self._copy_foreign(layer, os.path.dirname(path) if intent == REMOVE and path != layer else path, intent)
 
     def _unpin(self, path: str, keep_contents: bool) -> None:
@@ -255,6 +256,14 @@ def _marking_option(folder: str) -> str | None:
             continue
         return option
     return None
+
+
+def _likelihood(folder: str) -> tuple[bool, float]:
+    """A script is most likely to write where it may, and where something was written lately."""
+    try:
+        return os.access(folder, os.W_OK), os.lstat(folder).st_mtime
+    except OSError:
+        return False, 0
 
 
 def _size_of_copy(path: str) -> float:
