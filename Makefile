@@ -32,7 +32,7 @@ lint: $(VENV)/.dev
 	$(BIN)/lint-imports
 
 bench: $(VENV)/.dev .venv-torchfix
-	for name in step interfaces scale split simulator planner meta_load killed_saves; do \
+	for name in step interfaces scale split simulator rehearsal_start planner meta_load killed_saves; do \
 		$(BIN)/python benchmarks/$$name.py || exit; \
 	done
 	$(BIN)/python benchmarks/check.py .venv-torchfix/bin/torchfix

@@ -1,5 +1,7 @@
 """The manual's examples run as they are written, and its links and quoted messages exist."""
 
+import inspect
+import pydoc
 import re
 import shlex
 from pathlib import Path
@@ -12,6 +14,7 @@ from torch import nn
 import fsdpkit
 from fsdpkit.cli import demo_tools
 from fsdpkit.cli.main import COMMANDS, main
+from fsdpkit.planner.options import markdown_table
 
 ROOT = Path(__file__).parent.parent
 # The examples of rules.md are faulty on purpose, and tests/check/test_rules.py has them.
@@ -161,3 +164,10 @@ def test_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", file.read_text(), re.M)
             assert anchor in [re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings], anchor
+
+
+def test_the_table_of_options_and_the_help_follow_from_the_declarations():
+    assert (table := markdown_table(fsdpkit.recipes.Recipe)) in (ROOT / "docs/recipes.md").read_text(), table
+    parameters = inspect.signature(fsdpkit.recipes.auto).parameters
+    assert list(parameters) == re.findall(r"^\| `(\w+)`", table, re.M) and parameters["parallelism"].default == "auto"
+    assert "unit_bytes: Blocks are merged" in pydoc.render_doc(fsdpkit.recipes.convnet)

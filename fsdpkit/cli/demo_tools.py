@@ -33,5 +33,5 @@ def show_check() -> None:
 def show_plan() -> None:
     print(f"$ fsdpkit plan 'demo_model.py:{_LARGE_MODEL}' --gpus {_GPUS} --input '{_BATCH}'", flush=True)
     print("Trying layouts on virtual GPUs...", file=sys.stderr)
-    advice = make_plan(f"{demo_model.__file__}:{_LARGE_MODEL}", _GPUS, _BATCH)
+    advice = make_plan(f"{demo_model.__file__}:{_LARGE_MODEL}", _GPUS, _BATCH, allow_real_writes=True)  # our own code
     plan_text.show(advice)
