@@ -10,11 +10,22 @@ if TYPE_CHECKING:
     from fsdpkit.planner.interface import make_plan
     from fsdpkit.runtime.checkpoint.export import export
     from fsdpkit.runtime.checkpoint.state_dicts import full_state_dict
-    from fsdpkit.runtime.checkpoint.training_state import load, save
+    from fsdpkit.runtime.checkpoint.training_state import load, save, save_async
     from fsdpkit.runtime.description import describe
     from fsdpkit.runtime.fsdp.model import computing
 
-__all__ = ["FsdpkitError", "computing", "describe", "export", "full_state_dict", "load", "make_plan", "recipes", "save"]
+__all__ = [
+    "FsdpkitError",
+    "computing",
+    "describe",
+    "export",
+    "full_state_dict",
+    "load",
+    "make_plan",
+    "recipes",
+    "save",
+    "save_async",
+]
 
 # Imported on first use, so that `import fsdpkit` does not import torch.
 _HOMES = {
@@ -25,6 +36,7 @@ _HOMES = {
     "load": "fsdpkit.runtime.checkpoint.training_state",
     "make_plan": "fsdpkit.planner.interface",
     "save": "fsdpkit.runtime.checkpoint.training_state",
+    "save_async": "fsdpkit.runtime.checkpoint.training_state",
 }
 
 

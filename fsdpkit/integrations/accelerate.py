@@ -2,38 +2,28 @@
 
 import dataclasses
 import os
-import shutil
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 from weakref import WeakKeyDictionary
 
-import safetensors.torch
 import torch
-from accelerate import Accelerator
 from accelerate.utils import InitProcessGroupKwargs
 from torch import nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
 from fsdpkit.errors import FsdpkitError, nearest
+from fsdpkit.integrations.accelerate_saving import SavingAccelerator
 from fsdpkit.plan.precision import Precision, agree
 from fsdpkit.planner.layout import Layout, choose_layout
 from fsdpkit.planner.preferences import Preferences
-from fsdpkit.runtime.checkpoint.folder import move_files
-from fsdpkit.runtime.checkpoint.state_dicts import (
-    full_state_dict,
-    gather_state,
-)
-from fsdpkit.runtime.distributed.barrier import meet_other_ranks
-from fsdpkit.runtime.distributed.ranks import backend_for, launched_as, on_every_rank
+from fsdpkit.runtime.distributed.ranks import backend_for, launched_as
 from fsdpkit.runtime.fsdp.copying import left_out_of_copies
 from fsdpkit.runtime.fsdp.model import computing
 from fsdpkit.runtime.fsdp.optimizers import adopt
 from fsdpkit.runtime.placement.model import find_split
-from fsdpkit.structure.weights import find_ties
 
 _PRECISIONS: dict[str, Precision] = {"bf16": "bf16", "fp16": "fp16", "no": "fp32"}
 _RIVAL_PLUGINS = {
@@ -44,7 +34,7 @@ _RIVAL_PLUGINS = {
 }
 
 
-class RecipeAccelerator(Accelerator):
+class RecipeAccelerator(SavingAccelerator):
     scaler: torch.amp.GradScaler | None
 
     def __init__(self, preferences: Preferences, **options: Any) -> None:
@@ -65,7 +55,6 @@ class RecipeAccelerator(Accelerator):
             self.native_amp = True
             scaler_options = self.scaler_handler.to_kwargs() if self.scaler_handler else {}
             self.scaler = torch.amp.GradScaler("cpu", **scaler_options)
-        self.register_load_state_pre_hook(_load_weights)
 
     def prepare(self, *args: Any, device_placement: Any = None) -> Any:
         models = [arg for arg in args if isinstance(arg, nn.Module)]
@@ -128,47 +117,6 @@ class RecipeAccelerator(Accelerator):
             stack.enter_context(super().autocast(autocast_handler))
             yield
 
-    def get_state_dict(self, model: nn.Module, unwrap: bool = True) -> dict[str, Any]:
-        return full_state_dict(self.unwrap_model(model, keep_torch_compile=False))
-
-    def save(self, obj: Any, f: Any, safe_serialization: bool = False) -> None:
-        super().save(gather_state(obj, keep=True), f, safe_serialization=safe_serialization)
-
-    def save_state(self, output_dir: Any = None, *args: Any, **kwargs: Any) -> Any:
-        """As Accelerate's, but the files of an earlier save are replaced only once all the new ones are written."""
-        if output_dir is None or self.project_configuration.automatic_checkpoint_naming:  # a new folder each time
-            return self._save_gathered(output_dir, *args, **kwargs)
-        meet_other_ranks()
-        folder = Path(output_dir).expanduser()
-        partial = folder / ".fsdpkit-partial"
-        self._on_each_file_system(lambda: shutil.rmtree(partial, ignore_errors=True))
-        self._save_gathered(partial, *args, **kwargs)
-        self._on_each_file_system(lambda: move_files(partial, folder))
-        return folder
-
-    def _on_each_file_system(self, action: Callable[[], None]) -> None:
-        """Rank 0 goes first, which leaves nothing to do for the machines that share its folder."""
-        for acts in (self.is_main_process, self.is_local_main_process):
-            on_every_rank(action if acts else lambda: None)
-
-    def _save_gathered(self, *args: Any, **kwargs: Any) -> Any:
-        on_each_node = self.project_configuration.save_on_each_node
-        writes_files = self.is_local_main_process if on_each_node else self.is_main_process
-
-        def gather(_optimizer: Optimizer, state: dict[str, Any]) -> dict[str, Any]:
-            return gather_state(state, keep=writes_files)
-
-        with ExitStack() as hooks:
-            for optimizer in self._sharded_optimizers:
-                hooks.enter_context(optimizer.register_state_dict_post_hook(gather))
-            folder = super().save_state(*args, **kwargs)
-        self.wait_for_everyone()
-        return folder
-
-    def load_state(self, *args: Any, **kwargs: Any) -> None:
-        # Whole optimizer state would not fit a GPU.
-        super().load_state(*args, **{"map_location": "cpu"} | kwargs)
-
     def end_training(self) -> None:
         """Leaves the process group until exit, since many scripts save the weights after this."""
         for tracker in self.trackers:
@@ -198,19 +146,3 @@ def _with_cpu_collectives(handlers: list[Any]) -> list[Any]:
     backend = backend_for(torch.device("cuda"), cpu_offload=True)
     given = next((h for h in handlers if isinstance(h, InitProcessGroupKwargs)), InitProcessGroupKwargs())
     return [*(h for h in handlers if h is not given), dataclasses.replace(given, backend=backend)]
-
-
-def _load_weights(models: list[nn.Module], folder: str) -> None:
-    """Load the weights in Accelerate's stead, since its loader inspects storage, which DTensors lack."""
-    for index, model in enumerate(models):
-        suffix = f"_{index}" if index else ""
-        file = Path(folder, f"model{suffix}.safetensors")
-        if file.exists():
-            state = safetensors.torch.load_file(file)
-        else:
-            state = torch.load(Path(folder, f"pytorch_model{suffix}.bin"), map_location="cpu")
-        for names in find_ties(model):  # safetensors keeps one name of each
-            if saved := next((name for name in names if name in state), None):
-                state.update(dict.fromkeys(names, state[saved]))
-        model.load_state_dict(state)
-    models.clear()

@@ -14,6 +14,7 @@ from torch import nn
 
 from fsdpkit.errors import FsdpkitError
 from fsdpkit.integrations.accelerate import RecipeAccelerator
+from fsdpkit.integrations.transformers_checkpoints import WholeCheckpoints
 from fsdpkit.planner.preferences import Preferences
 from fsdpkit.runtime.checkpoint.state_dicts import gather_state, settled_state_dict
 from fsdpkit.runtime.distributed.ranks import expected_ranks
@@ -31,7 +32,9 @@ def recipe_trainer_class(preferences: Preferences, base: type | None) -> type:
     base = transformers.Trainer if base is None else base
     if not (isinstance(base, type) and issubclass(base, transformers.Trainer)):
         raise FsdpkitError(f"trainer_class= takes a subclass of transformers.Trainer, not {base!r:.80}.")
-    return type(base.__name__, (_TrainerMethods, base), {"_preferences": preferences})
+    # Below the user's class, whose own `_save_checkpoint` then finds the checkpoint in its usual place.
+    bases = (WholeCheckpoints,) if base is transformers.Trainer else (base, WholeCheckpoints)
+    return type(base.__name__, (_TrainerMethods, *bases), {"_preferences": preferences})
 
 
 class _TrainerMethods(_Base):

@@ -9,6 +9,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from fsdpkit.integrations.lightning import private
+from fsdpkit.integrations.lightning.checkpoint_io import save_atomically
 from fsdpkit.integrations.lightning.settings import (
     PRECISIONS,
     OneProcessForEachCopy,
@@ -83,6 +84,7 @@ class FabricMethods(private.NoLauncherForOneProcess, OneProcessForEachCopy, _Bas
 
     def save_checkpoint(self, path: Any, state: dict[str, Any], *args: Any, **kwargs: Any) -> None:
         """Scripts also pass what `state_dict()` gave them."""
+        save_atomically(self.checkpoint_io, self.package)
         super().save_checkpoint(path, gather_shards(state, keep=self.is_global_zero), *args, **kwargs)
 
 

@@ -11,6 +11,7 @@ from torch.optim.swa_utils import AveragedModel
 
 from fsdpkit.errors import FsdpkitError
 from fsdpkit.integrations.lightning import private
+from fsdpkit.integrations.lightning.checkpoint_io import save_atomically
 from fsdpkit.integrations.lightning.fallback import choose_before_launch
 from fsdpkit.integrations.lightning.settings import (
     LIGHTNING_NAMES,
@@ -187,6 +188,7 @@ class TrainerMethods(private.NoLauncherForOneProcess, OneProcessForEachCopy, _Ba
             if isinstance(value, nn.Module):
                 checkpoint.setdefault(module.CHECKPOINT_HYPER_PARAMS_KEY, {})[name] = value
         checkpoint = gather_shards(checkpoint, keep=self.is_global_zero)  # those that callbacks and hooks added
+        save_atomically(self.checkpoint_io, self.package)
         super().save_checkpoint(checkpoint, *args, **kwargs)
 
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:

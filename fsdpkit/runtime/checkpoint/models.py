@@ -1,6 +1,5 @@
 """A model's state under the plain model's names, whatever wraps it, and the filling of that state from a file."""
 
-import json
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -96,11 +95,3 @@ def match(model: nn.Module, saved: Shapes, path: Path, strict: bool) -> dict[str
         if names:
             announce(f"fsdpkit: {path} {title} {summarise(names)}.")
     return keys
-
-
-def hugging_face_config(model: nn.Module) -> dict[str, Any] | None:
-    """What `from_pretrained` needs beside the weights."""
-    if not hasattr(type(model), "config_class"):
-        return None
-    config: Any = model.config
-    return json.loads(config.to_json_string()) | {"architectures": [type(model).__name__]}

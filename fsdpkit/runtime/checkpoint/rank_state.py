@@ -1,7 +1,6 @@
 """What each rank has for itself: its random generators, and small objects such as a scheduler or a data loader."""
 
 import hashlib
-import os
 import random
 from pathlib import Path
 from typing import Any
@@ -35,8 +34,6 @@ def write_rank_state(data: Path, objects: dict[str, Any], model: nn.Module) -> N
                 torch.save(state, stream)
             except Exception as error:
                 raise FsdpkitError(f"Writing {', '.join(state)} failed. {type(error).__name__}: {error}") from error
-            stream.flush()
-            os.fsync(stream.fileno())
 
 
 def read_objects(data: Path, manifest: Manifest) -> dict[str, Any]:
@@ -53,11 +50,12 @@ def restore_random_state(data: Path, manifest: Manifest, model: nn.Module) -> No
     """A collective. A rank that is new follows rank 0 if the script seeded the two alike, and else keeps its own."""
     seeds = on_every_rank(lambda: hashlib.sha256(bytes(torch.get_rng_state().tolist())).digest())
     rank, _ = rank_and_count()
-    if rank >= manifest.ranks:
-        if seeds[rank] != seeds[0]:
-            return
-        rank = 0
-    generators = torch.load(data / _file_name("random", rank))
+    keeps_its_own = rank >= manifest.ranks and seeds[rank] != seeds[0]
+    file = data / _file_name("random", rank if rank < manifest.ranks else 0)
+    on_every_rank(lambda: None if keeps_its_own else _set_generators(torch.load(file), model))
+
+
+def _set_generators(generators: dict[str, Any], model: nn.Module) -> None:
     random.setstate(generators["python"])
     np.random.set_state(generators["numpy"])
     torch.set_rng_state(generators["torch"])

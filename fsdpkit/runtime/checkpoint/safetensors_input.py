@@ -16,18 +16,18 @@ from fsdpkit.runtime.checkpoint.models import Filling, match
 from fsdpkit.runtime.fsdp.shards import local, my_rows
 
 WEIGHTS_FILE = "model.safetensors"
-_INDEX_FILE = "model.safetensors.index.json"
+INDEX_FILE = "model.safetensors.index.json"
 
 
 def holds_safetensors(path: Path) -> bool:
-    return path.is_file() or (path / WEIGHTS_FILE).is_file() or (path / _INDEX_FILE).is_file()
+    return path.is_file() or (path / WEIGHTS_FILE).is_file() or (path / INDEX_FILE).is_file()
 
 
 def filling_from_safetensors(path: Path, model: nn.Module, strict: bool) -> Filling:
     """`path` is a file, or a folder as `save_pretrained` writes it."""
     files: dict[str, Path] = {}
     shapes: dict[str, tuple[int, ...]] = {}
-    for file in _files(path):
+    for file in weight_files(path):
         try:
             with safe_open(file, "pt") as opened:
                 keys = opened.keys()
@@ -43,15 +43,15 @@ def filling_from_safetensors(path: Path, model: nn.Module, strict: bool) -> Fill
     return Filling(model, partial(_read, files), {name: keys[saved] for name, saved in names.items()})
 
 
-def _files(path: Path) -> list[Path]:
+def weight_files(path: Path) -> list[Path]:
     if path.is_file():
         return [path]
     if (path / WEIGHTS_FILE).is_file():
         return [path / WEIGHTS_FILE]
     try:
-        names = json.loads((path / _INDEX_FILE).read_bytes())["weight_map"].values()
+        names = json.loads((path / INDEX_FILE).read_bytes())["weight_map"].values()
     except (ValueError, KeyError, TypeError) as error:
-        raise FsdpkitError(f"{path / _INDEX_FILE} has no readable weight_map ({error}). Copy it again.") from error
+        raise FsdpkitError(f"{path / INDEX_FILE} has no readable weight_map ({error}). Copy it again.") from error
     return [path / name for name in sorted(set(names))]
 
 
