@@ -16,7 +16,9 @@ from torch import nn
 from fsdpkit.errors import FsdpkitError
 from fsdpkit.plan.estimate import Advice
 from fsdpkit.plan.precision import Precision
+from fsdpkit.planner.isolation import IsolationError
 from fsdpkit.planner.machines import training_bytes
+from fsdpkit.planner.peek import Look
 from fsdpkit.planner.preferences import Preferences
 from fsdpkit.planner.search import serialization
 from fsdpkit.planner.search.request import Request, ask, own_search_path
@@ -50,14 +52,18 @@ def is_undecided(preferences: Preferences) -> bool:
     return not preferences.shards or (preferences.example is not None and preferences.activation_checkpointing is None)
 
 
-def workload_of(model: nn.Module, example: Any, first_batch: Any = None) -> Workload | None:
-    """`first_batch` is what a loader gives, labels and all."""
+def workload_of(model: nn.Module, example: Any, look: Look | None = None) -> Workload | str | None:
+    """`look` gives a loader's batch, labels and all. If it cannot, the result is the reason why."""
     is_lightning = hasattr(model, "training_step") and hasattr(model, "configure_optimizers")
-    base = Workload(model, None, cautious_step, keeps_gradients=True)
+    base = Workload(model, None, cautious_step, keeps_gradients=True, is_muted=True)
     if example is not None or (example := getattr(model, "example_input_array", None)) is not None:
         return replace(base, batch=as_arguments(example))
-    if first_batch is None:
+    if look is None:
         return None
+    try:
+        first_batch = look()
+    except IsolationError as error:
+        return str(error).rstrip(".")
     first = first_batch[:1] if isinstance(first_batch, (tuple, list)) else first_batch
     if is_lightning:
         return replace(base, batch=first_batch, step=training_step, arguments=partial(_if_forward_takes, model))
@@ -74,27 +80,27 @@ def _if_forward_takes(model: nn.Module, batch: Any) -> Arguments | None:
 
 
 def choose_on_every_rank(
-    workload: Workload | None,
+    workload: Workload | str | None,
     preferences: Preferences,
     precision: Precision,
     device: torch.device,
     per_machine: int | None,
 ) -> Choice | None:
-    """A collective, for processes that are already running. None if some rank has no batch."""
+    """A collective, for processes that are already running. `workload` is as `workload_of` gives it."""
     join_ranks(device, cpu_offload=not dist.is_initialized())
     ranks = expected_ranks()
     per_machine = per_machine or launched_per_machine() or ranks
     machines, count = max(ranks // per_machine, 1), torch.cuda.device_count()
     others = [torch.device("cuda", index) for index in range(count) if index != device.index and ranks == 1]
-    reports = on_every_rank(lambda: workload and free_gpus(device, [device, *others]))
-    if workload is None or None in reports:
-        return None
-    gpus = reports[0] or ()
+    lacks = on_every_rank(lambda: None if isinstance(workload, Workload) else workload or "there is no loader")
+    if lack := next(filter(None, lacks), None):
+        return Choice({}, (f"Activations were not counted, since no batch could be read: {lack}. Give example=.",))
+    assert isinstance(workload, Workload)
+    reports = on_every_rank(lambda: free_gpus(device, [device, *others]))
+    gpus = reports[0]
     if ranks > 1:
         spare = machines == 1 and count > per_machine and count % per_machine == 0
-        gpus = (min((own[0] for own in reports if own), key=lambda gpu: gpu.memory),) * (
-            count if spare else per_machine
-        )
+        gpus = (min((own[0] for own in reports), key=lambda gpu: gpu.memory),) * (count if spare else per_machine)
     if "gloo" not in dist.get_backend_config() and preferences.cpu_offload is None:
         preferences = replace(preferences, cpu_offload=False)  # it needs collectives on the CPU
     cluster = Cluster(gpus, machines, machines * len(gpus))

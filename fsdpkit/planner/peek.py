@@ -1,46 +1,78 @@
-"""Look at a loader's first batch without using up its data or any random state."""
+"""Look at a loader's first batch, and leave the loader, its dataset and all random state as they were."""
 
-import random
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from typing import Any
 
-import numpy
 import torch
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    DistributedSampler,
+    IterableDataset,
+    RandomSampler,
+    SequentialSampler,
+)
 
-from fsdpkit.runtime.common.nested import find_tensors
+from fsdpkit.planner.isolation import IsolationError, run_in_a_copy
+from fsdpkit.runtime.common.nested import find_tensors, map_tensors
 
 _MOST_BATCHES = 16
+_OVER_ALL_INDICES = (SequentialSampler, RandomSampler, DistributedSampler)
+
+# Gives a batch, or raises IsolationError with the reason why there is none.
+Look = Callable[[], Any]
 
 
-def peek(get_loader: Callable[[], Any]) -> Any:
-    """A batch like the first or, where sizes vary, the largest of a few. None if there is no way to one.
+def peek(get_loader: Callable[[], Any]) -> Look:
+    """A way to a batch like the first or, where sizes vary, the largest of a few. Nothing is read until it is called.
 
-    Neither the sampler nor the workers are started."""
-    states = random.getstate(), numpy.random.get_state()
-    try:
-        with torch.random.fork_rng(devices=[]):
-            return _largest_batch(get_loader())
-    except Exception:  # a dataset may need its worker to have been set up, or have keys of another kind
-        return None
-    finally:
-        random.setstate(states[0])
-        numpy.random.set_state(states[1])
+    Even `get_loader` runs in another process, since it may be the user's `train_dataloader`.
+    See Note [Reading a batch aside].
+    """
+    # A view would be pickled with the whole of the dataset's tensor.
+    return partial(run_in_a_copy, lambda: map_tensors(torch.clone, _largest_batch(get_loader())))
 
 
 def _largest_batch(loader: Any) -> Any:
-    if not isinstance(loader, DataLoader) or isinstance(loader.dataset, IterableDataset):
-        return None
+    if not isinstance(loader, DataLoader):
+        several = isinstance(loader, list | tuple | Mapping)
+        raise IsolationError(
+            f"the data comes from a {type(loader).__name__}, not from {'one' if several else 'a'} DataLoader"
+        )
     dataset: Any = loader.dataset
-    size = 1 if loader.batch_sampler is None else loader.batch_size or loader.batch_sampler.batch_size  # type: ignore[attr-defined]
-    starts = range(0, max(len(dataset) - size, 0) + 1, max(size, len(dataset) // _MOST_BATCHES))
+    if isinstance(dataset, IterableDataset):
+        raise IsolationError("the dataset is iterable, and reading a stream may use it up for everyone")
     batches = []
-    for start in starts[:_MOST_BATCHES]:
-        samples = [dataset[index] for index in range(start, min(start + size, len(dataset)))]
-        batches.append(loader.collate_fn(samples[0] if loader.batch_sampler is None else samples))
-        if len(batches) == 2 and _elements(batches[0]) == _elements(batches[1]):
+    for indices in itertools.islice(_some_indices(loader), _MOST_BATCHES):
+        if loader.batch_sampler is None:
+            samples = dataset[indices]
+        elif getattr(dataset, "__getitems__", None):
+            samples = dataset.__getitems__(indices)
+        else:
+            samples = [dataset[index] for index in indices]
+        batches.append(loader.collate_fn(samples))
+        if len(batches) == 2 and _elements(batches[0]) == _elements(batches[1]) and _takes_any_index(loader):
             break
+    if not batches:
+        raise IsolationError("the loader is empty")
     return max(batches, key=_elements)
+
+
+def _some_indices(loader: Any) -> Iterable[Any]:
+    """Those of batches from all over the dataset, which may be sorted by length. A sampler of the user's is asked."""
+    if not _takes_any_index(loader):
+        return loader.sampler if loader.batch_sampler is None else loader.batch_sampler
+    count, size = len(loader.dataset), 1 if loader.batch_sampler is None else loader.batch_sampler.batch_size
+    starts = range(0, max(count - size, 0) + 1 if count else 0, max(size, count // _MOST_BATCHES))
+    return starts if loader.batch_sampler is None else [list(range(s, min(s + size, count))) for s in starts]
+
+
+def _takes_any_index(loader: Any) -> bool:
+    if loader.batch_sampler is None:
+        return type(loader.sampler) in _OVER_ALL_INDICES
+    return type(loader.batch_sampler) is BatchSampler and type(loader.batch_sampler.sampler) in _OVER_ALL_INDICES
 
 
 def _elements(batch: Any) -> int:

@@ -1,8 +1,11 @@
 """`parallelism="auto"` on virtual GPUs, and saved plans."""
 
+import contextlib
 import json
 import os
-import random
+import re
+import socket
+import subprocess
 import threading
 from pathlib import Path
 
@@ -14,7 +17,7 @@ from torch.utils.data import DataLoader
 import fsdpkit
 from fsdpkit import FsdpkitError, recipes
 from fsdpkit.plan.saved import read_plan
-from fsdpkit.planner.peek import peek
+from tests.integrations.test_accelerate import new_accelerator
 from tests.planner import subjects
 
 HERE = Path(__file__).parent
@@ -39,10 +42,48 @@ def test_an_outside_launcher_is_told_the_command():
 
 
 @small_gpus
-def test_accelerate_plans_with_its_first_batch():
-    accelerator, model = recipes.auto().accelerator(), subjects.encoder(64, 2)
-    accelerator.prepare(model, DataLoader([(torch.ones(8, 16), 0)] * 4, batch_size=2))
-    assert "Chose to replicate" in str(fsdpkit.describe(model))
+def test_accelerate_plans_with_its_first_batch_and_its_trial_steps_reach_nothing(tmp_path):
+    log = tmp_path / "steps.log"
+    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as server:
+        server.bind(("127.0.0.1", 0))
+        server.setblocking(False)
+        address = server.getsockname()
+
+        def report(*_):
+            os.system(f"echo system >> {log}")
+            subprocess.run(["sh", "-c", f"echo child >> {log}"], check=True)
+            with contextlib.suppress(OSError), socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as client:
+                client.sendto(b"step", address)
+
+        accelerator, model = recipes.auto().accelerator(), subjects.encoder(64, 2)
+        model.register_forward_hook(report)
+        accelerator.prepare(model, DataLoader([(torch.ones(8, 16), 0)] * 4, batch_size=2))
+        assert "Chose to replicate" in str(fsdpkit.describe(model)) and not log.exists()
+        with pytest.raises(BlockingIOError):
+            server.recv(8)
+
+
+@small_gpus
+def test_the_log_says_why_one_rank_had_no_batch():
+    class Asks(list):
+        def __getitem__(self, index):
+            if os.environ["RANK"] == "1":
+                torch.distributed.all_reduce(torch.ones(1))
+            return torch.ones(8, 16)
+
+    accelerator, model = new_accelerator(recipes.auto()), subjects.encoder(64, 2)
+    accelerator.prepare(model, DataLoader(Asks(range(4))))
+    text = " ".join(str(fsdpkit.describe(model)).split())
+    assert "sharded" in text and "no batch could be read: it talks to the other ranks. Give example=" in text
+
+
+@pytest.mark.parametrize("first", ["short", pytest.param("long", marks=pytest.mark.slow)])
+def test_a_later_trainer_plans_for_its_own_batch(first, simulate, capfd):
+    outcome = simulate(HERE / "two_trainers.py", first, gpus="2x300MiB", shapes_only=True)
+    assert outcome.failure is None
+    choices = re.findall(r"Chose to (\w+)[^:]*: on virtual GPUs it reserves ([\d.]+)", capfd.readouterr().err)
+    assert len(choices) == 2 and choices[0] != choices[1]
+    assert [layout for layout, _ in choices] == ["replicate" if first == "short" else "split"] * 2
 
 
 @small_gpus
@@ -54,21 +95,6 @@ def test_a_model_that_cannot_be_simulated_is_sharded():
         "sharded" in (text := str(fsdpkit.describe(model))) and "not counted, since the model cannot be pickled" in text
     )
     assert model(torch.ones(1, 8, 16)).device.index == int(os.environ["LOCAL_RANK"])
-
-
-def test_a_look_at_the_first_batch_uses_nothing_up():
-    class Noisy:
-        def __len__(self):
-            return 9
-
-        def __getitem__(self, index):
-            return torch.rand(2) + random.random()
-
-    states = torch.get_rng_state(), random.getstate()
-    assert peek(lambda: DataLoader(Noisy(), 4, shuffle=True)).shape == (4, 2)
-    assert torch.equal(torch.get_rng_state(), states[0]) and random.getstate() == states[1]
-    assert peek(lambda: iter([1])) is None
-    assert peek(lambda: DataLoader([torch.ones(length) for length in (2, 3, 9, 4)])).shape == (1, 9)
 
 
 @pytest.mark.ranks(2)

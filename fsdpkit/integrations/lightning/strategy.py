@@ -12,7 +12,7 @@ from torch.optim.swa_utils import AveragedModel
 from fsdpkit.errors import FsdpkitError
 from fsdpkit.integrations.lightning import private
 from fsdpkit.integrations.lightning.checkpoint_io import save_atomically
-from fsdpkit.integrations.lightning.fallback import choose_before_launch
+from fsdpkit.integrations.lightning.fallback import choose_before_launch, end_launch
 from fsdpkit.integrations.lightning.settings import (
     LIGHTNING_NAMES,
     PRECISIONS,
@@ -46,7 +46,7 @@ class TrainerMethods(private.NoLauncherForOneProcess, OneProcessForEachCopy, _Ba
     _applied: Applied
 
     def __init__(self, preferences: Preferences, **options: Any) -> None:
-        self._preferences = preferences
+        self._preferences = self._recipes_preferences = preferences
         self._plugin: Any = None
         self._was_on_meta = False
         self._choice: Choice | None = None
@@ -63,11 +63,14 @@ class TrainerMethods(private.NoLauncherForOneProcess, OneProcessForEachCopy, _Ba
     def before_launch(self, trainer: Any, loader: Any) -> None:
         devices = [device for copy in self._copies for device in copy]
         precision = PRECISIONS[self.precision_plugin.precision]
-        if choice := choose_before_launch(trainer, self._preferences, precision, devices, loader):
-            self._choice, self._preferences = choice, choice.applied_to(self._preferences)
-            self.parallel_devices = devices
+        # From the recipe each time, since this strategy may have served another model before.
+        preferences = self._recipes_preferences
+        self._choice = choose_before_launch(trainer, preferences, precision, devices, loader)
+        self._preferences = self._choice.applied_to(preferences) if self._choice else preferences
+        self.parallel_devices = devices
 
     def setup_environment(self) -> None:
+        end_launch()
         choose_backend(self, self._preferences)
         super().setup_environment()
 

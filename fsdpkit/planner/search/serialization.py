@@ -8,6 +8,7 @@ import cloudpickle
 import torch
 from torch import Tensor, nn
 
+from fsdpkit.planner.search.muting import mute
 from fsdpkit.planner.search.workload import Workload, is_from_gpu, mark_origin
 
 _MOST_FLOATS, _MOST_INTEGERS = 2**14, 2**24  # what the simulator would keep values for
@@ -37,4 +38,8 @@ def pack(workload: Workload) -> bytes:
 
 
 def unpack(content: bytes) -> Workload:
-    return pickle.loads(content)
+    """For the search's own process, which the workload may mute."""
+    workload: Workload = pickle.loads(content)
+    if workload.is_muted:
+        mute()
+    return workload

@@ -75,6 +75,8 @@ class Workload:
     # Forward's arguments in the batch, for an automatic split.
     arguments: Callable[[Any], Arguments | None] = lambda batch: batch
     remarks: tuple[str, ...] = ()
+    # Whether its steps are kept from starting programs and calling servers, since the user asked for no rehearsal.
+    is_muted: bool = False
 
     @property
     def batch_size(self) -> int | None:
