@@ -7,13 +7,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
-from weakref import WeakKeyDictionary
 
 import safetensors.torch
 import torch
 from accelerate import Accelerator
 from torch import nn
-from torch.optim import Optimizer
 
 from fsdpkit.errors import FsdpkitError
 from fsdpkit.runtime.checkpoint.drafts import discard, local_path, read_one_save
@@ -27,7 +25,7 @@ _NUMBERED = re.compile(r"checkpoint_(\d+)")
 
 
 class SavingAccelerator(Accelerator):
-    _sharded_optimizers: WeakKeyDictionary[Optimizer, None]
+    _optimizers: list[Any]  # Accelerate's private list of those that it saves
 
     def get_state_dict(self, model: nn.Module, unwrap: bool = True) -> dict[str, Any]:
         return full_state_dict(self.unwrap_model(model, keep_torch_compile=False))
@@ -59,13 +57,16 @@ class SavingAccelerator(Accelerator):
             )
 
         # Gathered before any file is written, so that a rank whose disk is full leaves none waiting in a gather.
-        gathered = {each: gather_state(each.state_dict(), keep=self._writes_files) for each in self._sharded_optimizers}
+        gathered = {each.optimizer: gather_state(each.state_dict(), self._writes_files) for each in self._optimizers}
         save_state = super().save_state
         with ExitStack() as stack:
             for optimizer in gathered:
                 stack.enter_context(optimizer.register_state_dict_post_hook(lambda own, _: gathered[own]))
             stack.enter_context(patch.object(configuration, "automatic_checkpoint_naming", False))
+            # Accelerate counts the save on each rank that has written its part, even if another has failed.
+            stack.enter_context(patch.object(configuration, "iteration", configuration.iteration))
             write_state(folder, lambda draft: on_every_rank(partial(save_state, str(draft), *args, **kwargs)))
+        configuration.iteration += 1
         if is_numbered and configuration.total_limit is not None:
             on_first_rank(lambda: self._keep_to_the_limit(folder))
         return folder if is_numbered else Path(output_dir).expanduser()

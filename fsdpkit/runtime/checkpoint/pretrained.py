@@ -157,9 +157,11 @@ def _adapter_files(model: Any, state: dict[str, Any]) -> dict[str, bytes]:
     base = model.get_base_model() if is_wrapped else model
     for adapter in model.peft_config if is_wrapped else model.active_adapters()[:1]:
         config = copy.deepcopy(model.peft_config[adapter])
-        config.inference_mode = True
-        config.base_model_name_or_path = config.base_model_name_or_path or getattr(base, "name_or_path", None) or None
-        mapping = {"base_model_class": type(base).__name__, "parent_library": type(base).__module__}
+        mapping = None
+        if is_wrapped:  # as `PeftModel.save_pretrained` completes it
+            config.inference_mode = True
+            config.base_model_name_or_path = config.base_model_name_or_path or getattr(base, "name_or_path", "") or None
+            mapping = {"base_model_class": type(base).__name__, "parent_library": type(base).__module__}
         prefix = f"{adapter}/" if is_wrapped and adapter != "default" else ""
         names = None
         # A checkpoint is too precious to fail for the sake of a later export, which says what it lacks.
@@ -174,21 +176,19 @@ def _adapter_files(model: Any, state: dict[str, Any]) -> dict[str, bytes]:
 
 
 def _adapter_names(model: Any, base: Any, adapter: str, state: dict[str, Any]) -> dict[str, str]:
-    """PEFT picks and renames the adapter's tensors. Given proxies, it shows which is which."""
+    """PEFT picks and renames the adapter's tensors. Given each one's number in its place, it shows which is which."""
     import peft
 
-    proxies = {
-        name: torch.empty(value.shape, dtype=value.dtype, device="meta")
-        for name, value in state.items()
-        if torch.is_tensor(value)
-    }
-    names = {id(proxy): name for name, proxy in proxies.items()}
+    names = list(state)
+    proxies = {name: torch.tensor(number, device="cpu") for number, name in enumerate(names)}
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         picked = peft.get_peft_model_state_dict(
-            model, dict(proxies), adapter_name=adapter, save_embedding_layers=_has_own_embeddings(base)
+            model, proxies, adapter_name=adapter, save_embedding_layers=_has_own_embeddings(base)
         )
-    return {key: names[id(proxy)] for key, proxy in picked.items()}
+    if any(proxy.dim() or proxy.dtype != torch.int64 for proxy in picked.values()):
+        raise ValueError("the adapter's file holds tensors that are computed")
+    return {key: names[int(proxy)] for key, proxy in picked.items()}
 
 
 def _has_own_embeddings(base: Any) -> bool:

@@ -27,8 +27,10 @@ def filling_from_safetensors(path: Path, model: nn.Module, strict: bool) -> Fill
     """`path` is a file, or a folder as `save_pretrained` writes it."""
     files: dict[str, Path] = {}
     shapes: dict[str, tuple[int, ...]] = {}
+    versions: dict[Path, int] = {}
     for file in weight_files(path):
         try:
+            versions[file] = file.stat().st_mtime_ns
             with safe_open(file, "pt") as opened:
                 keys = opened.keys()
                 shapes |= {key: tuple(opened.get_slice(key).get_shape()) for key in keys}
@@ -40,7 +42,7 @@ def filling_from_safetensors(path: Path, model: nn.Module, strict: bool) -> Fill
         files |= dict.fromkeys(keys, file)
     keys = _as_the_model_names_them(list(shapes), model)
     names = match(model, {name: shapes[key] for name, key in keys.items()}, path, strict)
-    return Filling(model, partial(_read, files), {name: keys[saved] for name, saved in names.items()})
+    return Filling(model, partial(_read, files, versions), {name: keys[saved] for name, saved in names.items()})
 
 
 def weight_files(path: Path) -> list[Path]:
@@ -68,10 +70,12 @@ def _as_the_model_names_them(keys: list[str], model: nn.Module) -> dict[str, str
 
 
 @torch.no_grad()
-def _read(files: dict[str, Path], state: dict[str, Any]) -> None:
+def _read(files: dict[str, Path], versions: dict[Path, int], state: dict[str, Any]) -> None:
     for key, tensor in state.items():
         # Opened anew for each tensor, since what was read of a mapped file counts as this rank's memory.
         with safe_open(files[key], "pt") as opened:
+            if files[key].stat().st_mtime_ns != versions[files[key]]:
+                raise FsdpkitError(f"{files[key]} was replaced before all its weights were read. Load it again.")
             mapped = opened.get_tensor(key)
             if isinstance(tensor, DTensor):
                 local(tensor).copy_(my_rows(mapped, tensor))

@@ -81,7 +81,7 @@ def snapshot(state: dict[str, Any]) -> dict[str, Any]:
 def start_writing_tensors(writer: Writer, copies: dict[str, Any], group: dist.ProcessGroup | None) -> Future[Any]:
     """A collective. Write a `snapshot` in torch's background thread, whose collectives go through `group`."""
     if group is None:  # the thread warns once this call has returned, so the filter has to stay
-        warnings.filterwarnings("ignore", _SINGLE_PROCESS, module=r"torch\.distributed\.checkpoint\._async")
+        warnings.filterwarnings("ignore", _SINGLE_PROCESS, module=r"torch\.distributed\.checkpoint")
     planner = dcp.DefaultSavePlanner(**_AS_GIVEN)
     future = dcp.async_save(copies, storage_writer=writer, planner=planner, process_group=group, no_dist=group is None)
     assert isinstance(future, Future)
