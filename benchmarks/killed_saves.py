@@ -16,21 +16,30 @@ import time
 from savers import KINDS, subject_of
 
 
-def kill_at_random(subject, kills):
+def begin_save(subject, job, step):
+    """Returns when the save starts to write, since a kill while the weights are gathered would test nothing."""
+    job.give(step)
+    while not subject.litter() and not job.lines[0].poll(0.0005):
+        pass
+    return time.monotonic()
+
+
+def kill_at_random(subject):
     """Yields after each kill. The next job's first save has to get past the dead holder's lock, and clear its draft."""
-    for step in range(0, 4 * kills, 4):
+    for step in itertools.count(0, 4):
         job = subject.start(ranks=2)
-        for done in (step, step + 1):  # the first save also imports things
-            start = time.monotonic()
-            job.give(done), job.wait()
+        job.give(step), job.wait()
         assert not subject.litter(), subject.litter()
+        start = begin_save(subject, job, step + 1)  # the first save also imported things, so this one is timed
+        job.wait()
         seconds = time.monotonic() - start
-        job.give(step + 2)
+        begin_save(subject, job, step + 2)
         time.sleep(random.uniform(0, seconds))
+        is_saving = bool(subject.litter())
         random.choice(job.ranks).kill()
         time.sleep(seconds)  # time for the survivor to do harm, and then the end that a launcher would give it
         job.end()
-        yield step + 1, step + 2
+        yield is_saving, (step + 1, step + 2)
 
 
 def kill_at_every_step(subject):
@@ -55,7 +64,7 @@ def kill_at_every_step(subject):
         try:
             job.give(step + 1), job.wait()
         except EOFError:
-            yield step, step + 1
+            yield True, (step, step + 1)
         else:
             return
         finally:
@@ -71,13 +80,13 @@ def main():
     options = parser.parse_args()
     for kind in options.kinds:
         with subject_of(kind, options.width) as subject:
-            interrupted = []
-            for steps in kill_at_every_step(subject) if options.every_step else kill_at_random(subject, options.kills):
-                interrupted.append(bool(subject.litter()))
+            kills = 0
+            for is_saving, steps in kill_at_every_step(subject) if options.every_step else kill_at_random(subject):
                 subject.assert_holds_one_of(*steps)
-        print(
-            f"{kind}: {len(interrupted)} kills, {sum(interrupted)} inside the save, and no checkpoint lost", flush=True
-        )
+                kills += is_saving  # one that came too late does not count
+                if kills == options.kills and not options.every_step:
+                    break
+        print(f"{kind}: {kills} kills while files were being written, and no checkpoint lost", flush=True)
 
 
 if __name__ == "__main__":

@@ -257,8 +257,9 @@ class Subject:
         self._checker.wait()
 
     def litter(self):
-        saves = sorted(self.path.glob("fsdpkit-shards-*"))
-        return [*self.path.parent.rglob(".*partial"), *saves[:-1]]
+        folders = [os.path.join(top, name) for top, names, _ in os.walk(self.path.parent) for name in names]
+        saves = [folder for folder in folders if os.path.basename(folder).startswith("fsdpkit-shards-")]
+        return [*(folder for folder in folders if folder.endswith("partial")), *saves[:-1]]
 
     def close(self):
         self._checker.end()
