@@ -5,7 +5,6 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
-from unittest.mock import patch
 from weakref import WeakKeyDictionary
 
 import torch
@@ -19,11 +18,9 @@ from fsdpkit.integrations.accelerate_saving import SavingAccelerator
 from fsdpkit.plan.precision import Precision, agree
 from fsdpkit.planner.layout import Layout, choose_layout
 from fsdpkit.planner.preferences import Preferences
+from fsdpkit.runtime.common.optimizers import adopt
 from fsdpkit.runtime.distributed.ranks import backend_for, launched_as
-from fsdpkit.runtime.fsdp.copying import left_out_of_copies
-from fsdpkit.runtime.fsdp.model import computing
-from fsdpkit.runtime.fsdp.optimizers import adopt
-from fsdpkit.runtime.placement.model import find_split
+from fsdpkit.runtime.parallel_model import computing
 
 _PRECISIONS: dict[str, Precision] = {"bf16": "bf16", "fp16": "fp16", "no": "fp32"}
 _RIVAL_PLUGINS = {
@@ -76,9 +73,7 @@ class RecipeAccelerator(SavingAccelerator):
         self.shard(model)
         model.to(self.device)  # metrics and the like; sharded weights stay put
         # evaluation_mode keeps Accelerate from wrapping the model in DDP.
-        # A split brings its own autocast. Accelerate's wrapper would tie a copy's forward to the original.
-        with left_out_of_copies(model), patch.object(self, "native_amp", self.native_amp and not find_split(model)):
-            return super().prepare_model(model, device_placement=False, evaluation_mode=True)
+        return super().prepare_model(model, device_placement=False, evaluation_mode=True)
 
     def prepare_optimizer(self, optimizer: Optimizer, device_placement: bool | None = None) -> Any:
         inner = getattr(optimizer, "optimizer", optimizer)

@@ -16,9 +16,9 @@ from torch import nn
 from fsdpkit.errors import FsdpkitError
 from fsdpkit.runtime.checkpoint.drafts import discard, local_path, read_one_save
 from fsdpkit.runtime.checkpoint.plain_files import refuse_partial_state, write_file, write_state, write_weights
-from fsdpkit.runtime.checkpoint.state_dicts import full_state_dict, gather_state
 from fsdpkit.runtime.distributed.barrier import meet_other_ranks
 from fsdpkit.runtime.distributed.ranks import on_every_rank, on_first_rank
+from fsdpkit.runtime.fsdp.state_dicts import full_state_dict, gather_state
 from fsdpkit.structure.weights import find_ties
 
 _NUMBERED = re.compile(r"checkpoint_(\d+)")

@@ -13,12 +13,12 @@ from torch import nn
 from fsdpkit.plan.precision import Precision
 from fsdpkit.planner import at_launch
 from fsdpkit.planner.at_launch import Choice
-from fsdpkit.planner.layout import find_applied
 from fsdpkit.planner.peek import peek
 from fsdpkit.planner.preferences import Preferences
 from fsdpkit.planner.saved_plans import fingerprint
 from fsdpkit.planner.search.workload import Workload
 from fsdpkit.runtime.distributed.ranks import on_first_rank
+from fsdpkit.runtime.parallel_model import find_parallel
 from fsdpkit.simulator.hardware import Cluster
 
 _VARIABLE = "FSDPKIT_CHOICE"  # how the processes that Lightning starts learn of it. It is set only while they start
@@ -43,7 +43,7 @@ def choose_before_launch(
     module = trainer.lightning_module
     if devices[0].type != "cuda" or not at_launch.is_undecided(preferences):
         return None
-    if find_applied(module):  # it keeps its layout, and so its number of processes
+    if find_parallel(module):  # it keeps its layout, and so its number of processes
         return _choices.get(module)
     if choice := _choose(trainer, preferences, precision, devices, loader):
         _choices[module] = choice

@@ -47,12 +47,12 @@ from fsdpkit.runtime.checkpoint.safetensors_output import (
     parse_size,
     write_header,
 )
-from fsdpkit.runtime.checkpoint.state_dicts import gather_state
 from fsdpkit.runtime.checkpoint.tensors import list_tensors, read_tensors, under
 from fsdpkit.runtime.checkpoint.training_state import MODULE
 from fsdpkit.runtime.common.host_memory import return_freed_memory
 from fsdpkit.runtime.distributed.barrier import meet_other_ranks
 from fsdpkit.runtime.distributed.ranks import is_first_rank, on_every_rank, on_first_rank
+from fsdpkit.runtime.fsdp.state_dicts import gather_state
 
 # Gives the whole tensors of these names to the rank that writes.
 Fetch = Callable[[list[str]], dict[str, torch.Tensor]]

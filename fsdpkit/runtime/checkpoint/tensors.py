@@ -17,6 +17,7 @@ from torch.distributed.tensor import DTensor
 
 from fsdpkit.runtime.checkpoint.folder import Measures, measure
 from fsdpkit.runtime.distributed.ranks import is_first_rank, on_every_rank, on_first_rank, rank_and_count
+from fsdpkit.runtime.fsdp.shards import as_stock
 
 _AS_GIVEN: dict[str, Any] = {"flatten_state_dict": False, "flatten_sharded_tensors": False}
 _MEASURES = MetadataIndex("fsdpkit/measures")
@@ -90,7 +91,7 @@ def start_writing_tensors(writer: Writer, copies: dict[str, Any], group: dist.Pr
 
 def _as_torch_takes_it(value: Any) -> Any:
     """Every value that goes to torch.distributed.checkpoint passes through here. A tensor keeps its memory."""
-    return value.detach() if isinstance(value, torch.Tensor) else value
+    return as_stock(value).detach() if isinstance(value, torch.Tensor) else value
 
 
 def read_tensors(folder: Path, state: dict[str, Any]) -> None:
