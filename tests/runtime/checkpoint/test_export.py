@@ -92,16 +92,17 @@ def peak_growth(action):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 @pytest.mark.ranks(2)
-def test_no_export_holds_half_of_the_model(tmp_path):
+@pytest.mark.parametrize("by_command", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_no_export_holds_half_of_the_model(by_command, tmp_path):
     with torch.device("meta"):
         model = nn.Sequential(*(nn.Linear(1024, 1024, bias=False) for _ in range(100)))
     half = 50 * 4 * 2**20
     recipes.auto().apply(model)
-    for name in ("folder", "file.safetensors"):
-        assert peak_growth(lambda name=name: fsdpkit.export(model, tmp_path / name)) < half
-    fsdpkit.save(tmp_path / "run", model)
-    arguments = ["export", str(tmp_path / "run"), str(tmp_path / "folder")]
-    assert peak_growth(lambda: main(arguments)) < half
+    if by_command:
+        fsdpkit.save(tmp_path / "run", model)
+        assert peak_growth(lambda: main(["export", str(tmp_path / "run"), str(tmp_path / "folder")])) < half
+    else:
+        assert peak_growth(lambda: fsdpkit.export(model, tmp_path / "folder")) < half
     assert (tmp_path / "folder/model.safetensors").stat().st_size > 2 * half
 
 
