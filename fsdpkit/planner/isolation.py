@@ -36,6 +36,7 @@ import torch
 import torch.distributed as dist
 
 from fsdpkit.planner.writing_aside import keep_files_unchanged
+from fsdpkit.simulator.sandbox.denial import landlock
 
 if os.name == "posix":
     import fcntl
@@ -120,6 +121,9 @@ def _leave_the_parent_alone(line: int, scratch: str) -> None:
     _unshare_descriptors(line)
     _refuse_collectives()
     keep_files_unchanged(scratch)
+    if sys.platform == "linux":
+        with suppress(OSError):  # a machine without Landlock must still plan
+            landlock.restrict(scratch, landlock.version())  # for C libraries and other programs
 
 
 def _unshare_descriptors(line: int) -> None:

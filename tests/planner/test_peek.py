@@ -4,6 +4,7 @@ import multiprocessing
 import os
 import random
 import socket
+import subprocess
 import tempfile
 import time
 from pathlib import Path
@@ -19,6 +20,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset
 from fsdpkit.planner import isolation
 from fsdpkit.planner.at_launch import workload_of
 from fsdpkit.planner.peek import peek
+from fsdpkit.simulator.sandbox.denial import landlock
 
 
 class Calling(Dataset):
@@ -84,6 +86,16 @@ def test_a_dataset_that_logs_and_caches_gives_a_batch_and_leaves_no_file(tmp_pat
         return torch.load(tmp_path / f"{index}.pt")
 
     assert batch_from(read)[:, 0].tolist() == [0, 1, 2, 3]
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_program_that_the_dataset_runs_changes_no_file(tmp_path):
+    try:
+        landlock.version()
+    except OSError:
+        pytest.skip("this kernel has no Landlock")
+    command = ["sh", "-c", f"touch {tmp_path}/cache; echo 7"]
+    assert batch_from(lambda _: int(subprocess.check_output(command))).tolist() == [7] * 4
     assert not list(tmp_path.iterdir())
 
 
