@@ -1,6 +1,6 @@
-"""Kill one of two CPU ranks at random moments of each kind of save, and check that a whole checkpoint is left.
+"""Kill one of two CPU ranks at random moments of a save, and check that a whole checkpoint is left.
 
-python benchmarks/killed_saves.py [--kills 20] [--width 1024] [--kinds KIND ...] [--every-step]
+python benchmarks/killed_saves.py [--kills 20] [--width 1024] [--kinds all | KIND ...] [--every-step]
 
 With --every-step, a single rank is killed before each of the save's renames and deletions in turn.
 """
@@ -75,10 +75,10 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--kills", type=int, default=20)
     parser.add_argument("--width", type=int, default=1024)
-    parser.add_argument("--kinds", nargs="+", choices=KINDS, default=KINDS)
+    parser.add_argument("--kinds", nargs="+", choices=[*KINDS, "all"], default=["save"])
     parser.add_argument("--every-step", action="store_true")
     options = parser.parse_args()
-    for kind in options.kinds:
+    for kind in KINDS if "all" in options.kinds else options.kinds:
         with subject_of(kind, options.width) as subject:
             kills = 0
             for is_saving, steps in kill_at_every_step(subject) if options.every_step else kill_at_random(subject):
