@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -19,6 +20,7 @@ from fsdpkit.runtime.common.optimizers import COUNTERS
 from fsdpkit.runtime.common.stepping import STEP
 from fsdpkit.runtime.distributed.ranks import rank_and_count
 from fsdpkit.runtime.parallel_model import ParallelModel, find_parallel
+from fsdpkit.runtime.placement.custom_functions import bring_together_in_backward
 from fsdpkit.runtime.placement.micro_batches import MicroBatches
 from fsdpkit.runtime.placement.outputs import attracting, hand_over, plain
 from fsdpkit.runtime.placement.replicas import ReplicaReduction
@@ -32,7 +34,7 @@ class Pass(TorchFunctionMode):
 
     def __init__(self, home: torch.device, brought_autocast: bool) -> None:
         super().__init__()
-        self.transfers = TransferCache(home)
+        self._home, self.transfers = home, TransferCache(home)
         self.brought_autocast = brought_autocast
         self.backward = torch_private.backward_id()
         self.stage: int | None = None  # of the module that is running, if it lies on one
@@ -43,7 +45,10 @@ class Pass(TorchFunctionMode):
         return self.backward != torch_private.NOT_IN_BACKWARD
 
     def __torch_function__(self, function: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        strays = self.transfers.strays
         result = self.transfers.call(function, args, kwargs or {})
+        if self.transfers.strays != strays and torch_private.in_custom_function():
+            bring_together_in_backward(partial(Pass, self._home, brought_autocast=False))
         if self.observer:
             self.observer(function, args, kwargs or {}, result)
         return result
@@ -117,14 +122,14 @@ class SplitModel(ParallelModel):
         current = _open.passes.get(self)
         return current if current and current.backward == torch_private.backward_id() else None
 
-    def run(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        """Call `function` as a pass."""
+    def run(self, function: Callable[..., Any], args: Any, kwargs: Any, is_scripts: bool) -> Any:
+        """Call `function` as a pass: one that the script has made, or else a part of one that backward repeats."""
         args, kwargs = map_tensors(plain, (args, kwargs))
-        with self.new_pass(function) as current:
-            if not current.is_recomputing:
+        with self.new_pass(function, is_scripts) as current:
+            if is_scripts:
                 args, kwargs = inputs_on(self.device, (args, kwargs))
             output = function(*args, **kwargs)
-        if current.is_recomputing:  # the checkpointed code around this call may add to it what is on another GPU
+        if not is_scripts:  # the checkpointed code around this call may add to it what is on another GPU
             return map_tensors(lambda tensor: attracting(tensor, tensor.device), output)
         # A caller outside autocast expects fp32, to compute a loss for one.
         return map_tensors(lambda t: hand_over(widen(t) if current.brought_autocast else t, self.device), output)
@@ -136,9 +141,9 @@ class SplitModel(ParallelModel):
         return map_tensors(lambda tensor: tensor.to(self.device) if tensor.is_cuda else tensor, output)
 
     @contextmanager
-    def new_pass(self, entry: Hashable) -> Iterator[Pass]:
+    def new_pass(self, entry: Hashable, is_scripts: bool = True) -> Iterator[Pass]:
         is_forward = not torch_private.in_backward()
-        current = Pass(self.device, is_forward and needs_autocast(self.plan.precision, self.device))
+        current = Pass(self.device, is_scripts and needs_autocast(self.plan.precision, self.device))
         mode = current if self.plan.gpus > 1 else nullcontext()
         with self.plain_weights() if is_forward else nullcontext():
             if is_forward:

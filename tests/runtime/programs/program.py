@@ -96,8 +96,11 @@ class Run:
     def no_sync(self):
         return self.model.no_sync() if self.is_parallel else contextlib.nullcontext()
 
+    def autocast_unless_left_to_the_recipe(self):
+        return contextlib.nullcontext() if self.is_parallel and self.program.seed % 2 else self.autocast()
+
     def forward(self, batch):
-        with self.autocast():
+        with self.autocast_unless_left_to_the_recipe():
             return self.model(batch)
 
     def loss(self, batch=None):
@@ -159,8 +162,13 @@ def train(program, is_parallel):
 
 def step_in_backward(run, build):
     optimizers = {weight: build([weight], run.lr) for weight in run.trainable()}
+
+    def step(weight):
+        optimizers[weight].step()
+        optimizers[weight].zero_grad(set_to_none=True)
+
     for weight in optimizers:
-        weight.register_post_accumulate_grad_hook(lambda w: (optimizers[w].step(), optimizers[w].zero_grad(True)))
+        weight.register_post_accumulate_grad_hook(step)
 
 
 def check(program):
