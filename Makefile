@@ -32,9 +32,10 @@ lint: $(VENV)/.dev
 	$(BIN)/lint-imports
 
 bench: $(VENV)/.dev .venv-torchfix
-	for name in step interfaces scale split simulator rehearsal_start planner meta_load killed_saves; do \
+	for name in step interfaces scale split simulator rehearsal_start planner meta_load racing_saves async_save; do \
 		$(BIN)/python benchmarks/$$name.py || exit; \
 	done
+	$(BIN)/python benchmarks/killed_saves.py --kinds all
 	$(BIN)/python benchmarks/check.py .venv-torchfix/bin/torchfix
 
 .venv-torchfix:

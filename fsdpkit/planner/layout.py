@@ -78,7 +78,9 @@ def choose_layout(
     if preferences.plan is not None:
         reasons = ("The layout is that of the recipe's plan.",)
     elif choice is None and isinstance(layout.plan, Plan):
-        reasons = ("Sharded by the size of the weights; activations were not counted.",)
+        lacks_batch = device.type == "cuda" and at_launch.is_undecided(preferences)
+        cause = ", since there is no example= and no loader" if lacks_batch else ""
+        reasons = (f"Sharded by the size of the weights; activations were not counted{cause}.",)
     return Layout(dataclasses.replace(layout.plan, reasons=(*layout.plan.reasons, *reasons)), layout.devices)
 
 

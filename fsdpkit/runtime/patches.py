@@ -5,13 +5,16 @@ called, and none changes what a DTensor does.
 """
 
 import atexit
+import multiprocessing.util
 import sys
+import warnings
 from collections.abc import Callable
-from functools import cache
+from functools import cache, wraps
 from types import TracebackType
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
@@ -55,3 +58,26 @@ def at_exit(leave_group: Callable[[], None]) -> None:
     """Gloo aborts a process that ends with its group still open. Registered anew, so that it runs before others."""
     atexit.unregister(leave_group)
     atexit.register(leave_group)
+
+
+@cache
+def before_groups_shut_down(wait_for_save: Callable[[], None]) -> None:
+    """`destroy_process_group()` calls this method first. A group takes no attribute, so it is set on the class."""
+    shutdown = dist.ProcessGroup.shutdown
+
+    @wraps(shutdown)
+    def wait_then_shut_down(self: dist.ProcessGroup) -> None:
+        wait_for_save()
+        shutdown(self)
+
+    dist.ProcessGroup.shutdown = wait_then_shut_down  # type: ignore[method-assign]
+
+
+def last_of_all(check_save: Callable[[], None]) -> None:
+    """Through multiprocessing, whose children, such as the ranks of `torch.multiprocessing.spawn`, skip `atexit`."""
+    multiprocessing.util.Finalize(None, check_save, exitpriority=-1000)
+
+
+def ignore_checkpoint_warning(message: str) -> None:
+    """For one that torch raises on a thread of its own, which `warnings.catch_warnings` cannot cover."""
+    warnings.filterwarnings("ignore", message, module=r"torch\.distributed\.checkpoint")

@@ -32,7 +32,7 @@ def _accelerator(run: Run, call: Call) -> Object:
     return run.new(Object, "Accelerator", accumulation=UNKNOWN, place=run.here())
 
 
-@models("fsdpkit.save", "fsdpkit.load", "fsdpkit.export", "fsdpkit.full_state_dict")
+@models("fsdpkit.save", "fsdpkit.save_async", "fsdpkit.load", "fsdpkit.export", "fsdpkit.full_state_dict")
 def _collective(run: Run, call: Call) -> Value:
     if any(getattr(value, "state", {}).get("managed") for value in call.values):
         run.collective(call.name)

@@ -14,6 +14,7 @@ from fsdpkit.planner.split.automatic import place_automatically
 from fsdpkit.planner.split.manual import complete_placement, shorten
 from fsdpkit.planner.split.trace import Step, trace_forward
 from fsdpkit.runtime.distributed.ranks import expected_ranks
+from fsdpkit.runtime.placement.micro_batches import BATCH_NORMS
 from fsdpkit.runtime.refusals import refuse_sparse_gradients, refuse_unplaceable
 from fsdpkit.structure.blocks import called_members
 from fsdpkit.structure.holders import stages_below
@@ -92,9 +93,6 @@ def _micro_batch_reasons(model: nn.Module, preferences: Preferences, stages: int
     if stages == 1:
         return [f"micro_batches={count} has no effect, since the model is on one stage."]
     reasons = [f"Each training batch is cut into {count} micro-batches along its first dimension."]
-    batch_norms = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
-    if norms := [path for path, norm in find_norms(model).items() if isinstance(norm, batch_norms)]:
-        reasons.append(
-            f"BatchNorm sees one micro-batch at a time, so gradients differ from the whole batch's: {summarise(norms)}."
-        )
+    if norms := [path for path, norm in find_norms(model).items() if isinstance(norm, BATCH_NORMS)]:
+        reasons.append(f"Batches are not cut while a BatchNorm trains, since it needs them whole: {summarise(norms)}.")
     return reasons

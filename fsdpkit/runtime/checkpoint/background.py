@@ -11,16 +11,16 @@ next save or load, or else becomes the exit status.
 """
 
 import logging
-import multiprocessing.util
 import os
 import sys
 from collections.abc import Callable
 from concurrent.futures import Future, wait
-from functools import cache, wraps
+from functools import cache
 from typing import Any
 
 import torch.distributed as dist
 
+from fsdpkit.runtime import patches
 from fsdpkit.runtime.distributed.ranks import on_every_rank
 
 _logger = logging.getLogger("fsdpkit")
@@ -50,7 +50,7 @@ def group() -> dist.ProcessGroup | None:
     if world not in _groups:
         _groups.clear()
         _groups[world] = dist.new_group(backend="gloo")
-        _wait_before_groups_shut_down()
+        patches.before_groups_shut_down(_wait_for_latest)
     return _groups[world]
 
 
@@ -92,24 +92,13 @@ def wait_for_earlier_save() -> None:
             raise failure
 
 
-@cache
-def _wait_before_groups_shut_down() -> None:
-    """`destroy_process_group()` calls this method first. A group takes no attribute, so it is set on the class."""
-    shutdown = dist.ProcessGroup.shutdown
-
-    @wraps(shutdown)
-    def wait_then_shut_down(self: dist.ProcessGroup) -> None:
-        if saving := _latest.get(os.getpid()):
-            wait([saving])
-        shutdown(self)
-
-    dist.ProcessGroup.shutdown = wait_then_shut_down  # type: ignore[method-assign]
+def _wait_for_latest() -> None:
+    if saving := _latest.get(os.getpid()):
+        wait([saving])
 
 
 @cache
 def _fail_at_exit_if_need_be(process: int) -> None:
-    """Through multiprocessing, whose children, such as the ranks of `torch.multiprocessing.spawn`, skip `atexit`."""
-
     def fail_if_need_be() -> None:
         saving = _latest.get(process)
         if saving and not saving.was_asked and (failure := saving.exception()):
@@ -118,4 +107,4 @@ def _fail_at_exit_if_need_be(process: int) -> None:
             sys.stdout.flush()
             os._exit(1)  # at this point nothing else changes the exit status
 
-    multiprocessing.util.Finalize(None, fail_if_need_be, exitpriority=-1000)
+    patches.last_of_all(fail_if_need_be)

@@ -15,6 +15,7 @@ from torch.distributed.checkpoint.metadata import MetadataIndex, TensorStorageMe
 from torch.distributed.checkpoint.storage import WriteResult
 from torch.distributed.tensor import DTensor
 
+from fsdpkit.runtime import patches
 from fsdpkit.runtime.checkpoint.folder import Measures, measure
 from fsdpkit.runtime.distributed.ranks import is_first_rank, on_every_rank, on_first_rank, rank_and_count
 from fsdpkit.runtime.fsdp.shards import as_stock
@@ -82,7 +83,7 @@ def snapshot(state: dict[str, Any]) -> dict[str, Any]:
 def start_writing_tensors(writer: Writer, copies: dict[str, Any], group: dist.ProcessGroup | None) -> Future[Any]:
     """A collective. Write a `snapshot` in torch's background thread, whose collectives go through `group`."""
     if group is None:  # the thread warns once this call has returned, so the filter has to stay
-        warnings.filterwarnings("ignore", _SINGLE_PROCESS, module=r"torch\.distributed\.checkpoint")
+        patches.ignore_checkpoint_warning(_SINGLE_PROCESS)
     planner = dcp.DefaultSavePlanner(**_AS_GIVEN)
     future = dcp.async_save(copies, storage_writer=writer, planner=planner, process_group=group, no_dist=group is None)
     assert isinstance(future, Future)

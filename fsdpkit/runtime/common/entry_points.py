@@ -100,6 +100,7 @@ def own_methods(cls: type) -> list[str]:
         name
         for name in dir(cls)
         if not name.startswith(("_", *_STORING))
+        and "state_dict" not in name
         and name not in inherited
         and inspect.isfunction(inspect.getattr_static(cls, name))
     ]

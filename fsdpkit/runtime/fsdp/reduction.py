@@ -86,7 +86,9 @@ class Reduction(GradientReduction):
         if self._defers:
             return
         self.finish()
-        for weight in [weight for weight in self._hooked if weight in self._accumulated]:
+        for weight in (
+            [weight for weight in reversed(self._weights) if weight in self._accumulated] if self._hooked else ()
+        ):
             for hook in list(weight.hooks_after.values()):
                 hook(weight.parameter)
 

@@ -28,6 +28,8 @@ _ELEMENT_LOSSES = (
 # Of the largest value, between the outputs of the whole batch and of its parts. Wide enough for 16 bits and TF32.
 _TOLERANCE = 0.05
 
+BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
+
 _Terms = Tensor | int | None  # how many terms a mean is over, or None for a sum
 
 
@@ -38,7 +40,10 @@ class MicroBatches:
         self._checked: set[nn.Module] = set()
 
     def applies_to(self, module: nn.Module) -> bool:
-        return self._count > 1 and module.training and torch.is_grad_enabled()
+        if self._count == 1 or not module.training or not torch.is_grad_enabled():
+            return False
+        # A BatchNorm would take its statistics from one part, and so change the gradients.
+        return not any(isinstance(part, BATCH_NORMS) and _uses_batch(part) for part in module.modules())
 
     def run(self, current: "Pass", module: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         first = next((tensor for tensor in find_tensors((args, kwargs), objects_deep=0) if tensor.ndim), None)
@@ -117,6 +122,10 @@ class _Losses:
         counts = torch.stack([torch.as_tensor(count).to(values.device, torch.float32) for count in terms])
         # A part with no labels has a mean of NaN.
         return (values.where(counts > 0, 0) * counts / counts.sum()).sum().to(values.dtype)
+
+
+def _uses_batch(norm: nn.Module) -> bool:
+    return norm.training or norm.running_mean is None
 
 
 def _labelled(target: Tensor, options: dict[str, Any]) -> Tensor | int:

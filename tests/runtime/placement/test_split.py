@@ -333,3 +333,9 @@ def test_transformers_trainer_in_one_process(tmp_path):
         plain(input_ids=ids, labels=ids).loss.backward()
         optimizer.step(), optimizer.zero_grad()
     torch.testing.assert_close(fsdpkit.full_state_dict(trainer.model), plain.state_dict(), atol=1e-5, rtol=0)
+
+
+def test_micro_batches_leave_a_training_batchnorm_the_whole_batch():
+    plain, split = split_pair(StemAndPairs, micro_batches=2)
+    assert "Batches are not cut" in str(fsdpkit.describe(split))
+    assert_trains_alike(plain, split, CASES["stem_and_pairs"])

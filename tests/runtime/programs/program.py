@@ -52,12 +52,13 @@ def draw(seed):
     kinds = (edits.BEFORE_RECIPE, edits.AFTER_RECIPE, edits.ON_GRADIENTS, edits.ON_WEIGHTS, edits.ON_WEIGHTS)
     return Program(
         seed,
-        choose.choice([*models.MODELS, *models.MORE_MODELS, models.MomentumTeacher]),
+        model := choose.choice([*models.MODELS, *models.MORE_MODELS, models.MomentumTeacher]),
         choose.choice(list(LAYOUTS)),
         precision,
         choose.choice(list(loops.OPTIMIZERS if precision == "fp32" else loops.LINEAR_OPTIMIZERS)),
         choose.random() < 0.3,
-        choose.random() < 0.08,
+        # One process would step these two models' shared weights in the middle of a backward that still needs them.
+        choose.random() < 0.08 and model not in (models.OwnCheckpointing, models.TiedThroughData),
         choose.choice(loops.LOOPS),
         tuple(choose.choice(kind) for kind in kinds if choose.random() < 0.5),
     )
