@@ -107,11 +107,11 @@ def own_methods(cls: type) -> list[str]:
 
 
 def _unmanaged(model: ParallelModel, module: nn.Module) -> list[str]:
-    names = [
-        name
-        for name, weight in dict.items(torch_private.parameter_table(module))
-        if weight is not None and not model.manages(weight) and _is_new(weight)
-    ]
+    """In plain loops, since this goes over every module before every pass."""
+    names = []
+    for name, weight in dict.items(torch_private.parameter_table(module)):
+        if weight is not None and not model.manages(weight) and _is_new(weight):
+            names.append(name)
     for path, child in torch_private.child_table(module).items():
         if child is not None and child not in model.modules and _is_unclaimed(child):
             names += [join(path, name) for name in _unmanaged(model, child)]

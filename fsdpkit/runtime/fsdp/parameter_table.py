@@ -28,7 +28,8 @@ class ParameterTable(dict[str, Any]):
         self._schedule = schedule
 
     def __getitem__(self, name: str) -> Any:
-        return _attribute(self._schedule, super().__getitem__(name))
+        parameter = dict.__getitem__(self, name)
+        return None if parameter is None else _attribute(self._schedule, parameter)
 
     def items(self) -> Any:
         items = super().items()
@@ -45,7 +46,7 @@ class ParameterTable(dict[str, Any]):
 
 
 @torch.compiler.disable
-def _attribute(schedule: Schedule, parameter: nn.Parameter | None) -> Any:
+def _attribute(schedule: Schedule, parameter: nn.Parameter) -> Any:
     if schedule.computing and isinstance(parameter, ShardedTensor):
         weight = parameter._weight
         if weight is not None and weight.schedule is schedule:

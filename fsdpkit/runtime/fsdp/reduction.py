@@ -86,9 +86,8 @@ class Reduction(GradientReduction):
         if self._defers:
             return
         self.finish()
-        for weight in (
-            [weight for weight in reversed(self._weights) if weight in self._accumulated] if self._hooked else ()
-        ):
+        in_order = reversed(self._weights) if self._accumulated else ()  # as backward reaches them, more or less
+        for weight in [weight for weight in in_order if weight in self._accumulated]:
             for hook in list(weight.hooks_after.values()):
                 hook(weight.parameter)
 

@@ -146,7 +146,7 @@ class Schedule:
             self._calls.pop()
             self._caller = outer
         if reads and caller is not Caller.LOOKUP and (torch.is_grad_enabled() or torch_private.in_functorch()):
-            self._await_backward([output, more_results and more_results()], reads)
+            self._await_backward(output if more_results is None else [output, more_results()], reads)
         return output
 
     @contextmanager
@@ -222,15 +222,14 @@ class Schedule:
         if torch_private.in_functorch():  # whose tensors hide their nodes, and whose own backward runs no hook
             self._pinned.update(reads)
             return
-        tensors = list(find_tensors(results))
+        tensors = [results] if type(results) is Tensor else list(find_tensors(results))
         if not tensors and self._calls:  # the results went somewhere else: let the caller hold the units
             self._calls[-1].update(reads | self._calls[-1])
         hook = partial(self._before_backward_of, reads, next(self._clock))
-        with torch_private.subclasses_off():
+        for tensor in tensors:
             # On the base, because writing in place to a view takes the view's own node out of the graph.
-            nodes = [torch_private.view_base(tensor).grad_fn for tensor in tensors]
-        for node in filter(None, nodes):
-            node.register_prehook(hook)
+            if (node := torch_private.view_base(tensor).grad_fn) is not None:
+                node.register_prehook(hook)
 
     def _before_backward_of(self, reads: Reads, returned: int, _gradients: object) -> None:
         needed = self._done_with_reads_after(returned)

@@ -332,7 +332,7 @@ class PullsTowardsAnAnchor(Stack):
         self.register_buffer("anchor", self.head.weight.detach().clone() + 1e-3)
 
     def forward(self, x):
-        return super().forward(x) + 1e3 * (self.head.weight - self.anchor).square().sum()
+        return super().forward(x) + (1e3 * (self.head.weight - self.anchor)).sin().mean() / 100
 
 
 class Binarised(nn.Linear):
