@@ -5,6 +5,7 @@ from collections import Counter
 import pytest
 import torch.distributed as dist
 
+from fsdpkit.runtime.distributed.ranks import default_device, join_ranks
 from tests.runtime.programs.program import check, draw
 
 ON_CPUS, ON_VIRTUAL_GPUS = pytest.mark.ranks(3), pytest.mark.virtual_gpus(6, ranks=3)
@@ -27,6 +28,7 @@ def blocks(place, first, last, size, *marks):
     ],
 )
 def test_random_programs(seeds):
+    join_ranks(default_device(), cpu_offload=True)
     outcomes = Counter()
     for program in map(draw, seeds):
         try:

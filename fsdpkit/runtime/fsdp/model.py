@@ -82,8 +82,17 @@ class ShardedModel(ParallelModel):
         needed = needs_autocast(self.plan.precision, self.device)
         if may_train() and any(new_weights(self)):
             self._take_in_new_weights(self)
+        if self.plan.cpu_offload:
+            self._bring_new_buffers()
         with self.schedule.new_pass(entry), autocast_if(needed, self.plan.precision, self.device):
             yield needed
+
+    def _bring_new_buffers(self) -> None:
+        """One that was made like an offloaded weight, such as a pruning mask, is in RAM."""
+        for module in self.modules:
+            for buffer in module.buffers(recurse=False):
+                if type(buffer) is torch.Tensor and buffer.device != self.device:
+                    buffer.data = buffer.to(self.device)
 
     def manages(self, weight: torch.Tensor) -> bool:
         owner = weight._weight if isinstance(weight, ShardedTensor) else None

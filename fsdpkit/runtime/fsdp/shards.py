@@ -28,8 +28,8 @@ def shard_like(whole: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
 
 @torch.no_grad()
 def gather_whole(tensor: DTensor) -> torch.Tensor:
-    """A collective. State that an optimizer keeps in fewer bits comes in its own dtype."""
-    return _layout(tensor).gather(unpacked(local(tensor)))
+    """A collective, whose result is on the GPU even for an offloaded shard. State in fewer bits is unpacked."""
+    return _layout(tensor).gather(unpacked(local(tensor))).to(tensor.device_mesh.device_type)
 
 
 def unpacked(tensor: torch.Tensor) -> torch.Tensor:

@@ -173,7 +173,8 @@ def test_one_ranks_share_is_not_saved_as_the_model(tmp_path):
     torch.save([kept, optimizer.state_dict()], file := io.BytesIO())
     weights, moments = torch.load(io.BytesIO(file.getvalue()))
     torch.testing.assert_close(weights, plain.state_dict(), rtol=0, atol=0)
-    assert [state["exp_avg"].shape for state in moments["state"].values()] == [p.shape for p in plain.parameters()]
+    held = [weight for group in optimizer.param_groups for weight in group["params"]]
+    assert moments["state"] and all(state["exp_avg"].shape == held[i].shape for i, state in moments["state"].items())
     model.load_state_dict(kept)
     assert_same_weights(plain, model, tolerance=0)
 

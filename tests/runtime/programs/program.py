@@ -21,6 +21,8 @@ LAYOUTS = {
     "shard": {"parallelism": "shard"},
     "shard, tight": TIGHT,
     "shard, checkpointed": TIGHT | {"activation_checkpointing": True},
+    "shard, offloaded": TIGHT | {"cpu_offload": True},
+    "shard, a copy on each rank": {"shard_ranks": 1},
     "replicate": {"parallelism": "replicate"},
     "split": {"parallelism": "split", "stages": 2},
 }
@@ -53,7 +55,7 @@ def draw(seed):
     return Program(
         seed,
         model := choose.choice([*models.MODELS, *models.MORE_MODELS, models.MomentumTeacher]),
-        choose.choice(list(LAYOUTS)),
+        choose.choice([*LAYOUTS, "replicate", "split"]),
         precision,
         choose.choice(list(loops.OPTIMIZERS if precision == "fp32" else loops.LINEAR_OPTIMIZERS)),
         choose.random() < 0.3,

@@ -137,7 +137,7 @@ class Call:
     def whole_of(self, link: Link, owner: Owner | None, is_target: bool) -> Whole:
         shard, held = link.shard, link.whole
         shard.current()
-        device = self._device(shard, owner)
+        device = self._device(link, owner)
         is_fresh = held is not None and (held.shard, held.version) == (shard, shard.version) and held.is_exact
         is_fresh = is_fresh and held is not None and not held.is_lent and held.values.device.type == device
         if owner is not None:
@@ -170,10 +170,11 @@ class Call:
         is_saved = torch_private.backward_id() != link.made_in and not torch.is_grad_enabled()
         return not (torch_private.in_custom_function() or is_saved)
 
-    def _device(self, shard: Shard, owner: Owner | None) -> str:
+    def _device(self, link: Link, owner: Owner | None) -> str:
         """Where the shard is, except that an offloaded one comes to the GPU if the computation is there."""
-        stored, computing = shard.local.device.type, shard.layout.mesh.device_type
-        if stored == computing or owner is not None:
+        stored, computing = link.shard.local.device.type, link.shard.layout.mesh.device_type
+        is_for_a_loss = not isinstance(link.source, Shard) and torch.is_grad_enabled() and link.source.requires_grad
+        if stored == computing or owner is not None or is_for_a_loss:
             return computing
         values = (*self.args, *self.kwargs.values())
         is_there = any(isinstance(value, Tensor) and value.device.type == computing for value in values)
