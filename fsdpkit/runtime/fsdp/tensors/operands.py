@@ -173,12 +173,12 @@ class Call:
     def _device(self, link: Link, owner: Owner | None) -> str:
         """Where the shard is, except that an offloaded one comes to the GPU if the computation is there."""
         stored, computing = link.shard.local.device.type, link.shard.layout.mesh.device_type
-        is_for_a_loss = not isinstance(link.source, Shard) and torch.is_grad_enabled() and link.source.requires_grad
-        if stored == computing or owner is not None or is_for_a_loss:
+        if stored == computing or owner is not None or operations.may_write_to_any(self.function, self.name):
             return computing
-        values = (*self.args, *self.kwargs.values())
-        is_there = any(isinstance(value, Tensor) and value.device.type == computing for value in values)
-        return computing if is_there or operations.may_write_to_any(self.function, self.name) else stored
+        tensors = find_tensors((self.args, self.kwargs), objects_deep=0)
+        others = {each.device.type for each in tensors if not isinstance(each, Sharded) and each.ndim}
+        is_for_a_loss = not isinstance(link.source, Shard) and torch.is_grad_enabled() and link.source.requires_grad
+        return computing if computing in others or (is_for_a_loss and not others) else stored
 
 
 def lender_of(link: Link) -> Owner | None:
