@@ -1,5 +1,6 @@
 """Every private part of torch that fsdpkit uses. tests/runtime/test_private_hooks.py fails when one changes."""
 
+import sys
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable
@@ -12,6 +13,7 @@ from torch import nn
 from torch._functorch import pyfunctorch
 from torch.distributed.fsdp import MixedPrecision
 from torch.distributed.tensor import DTensor
+from torch.nn.utils import parametrize
 from torch.utils import _foreach_utils
 
 from fsdpkit.errors import FsdpkitError
@@ -227,3 +229,13 @@ def around_backward_of(context: Any, wrapper: Callable[[Callable[[], Any]], Any]
     """For one call of a custom Function. Autograd runs its backward through the `apply` of its context."""
     reference = weakref.ref(context)
     context.apply = lambda *gradients: wrapper(lambda: type(reference()).apply(reference(), *gradients))  # type: ignore
+
+
+def can_recompute() -> bool:
+    """Not under `torch.func`, forward-mode gradients or `parametrize.cached()`, which are over when backward comes."""
+    return not (in_functorch() or torch.autograd.forward_ad._current_level >= 0 or parametrize._cache_enabled)
+
+
+def module_being_called() -> Any:
+    """For what stands in for CALL_METHOD on an instance, and so is not told whose call it serves."""
+    return sys._getframe(2).f_locals.get("self")

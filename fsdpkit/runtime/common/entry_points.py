@@ -10,11 +10,12 @@ An entry is a true bound method that finds its module's state at each call. So i
 that libraries look for, and in a deep copy it belongs to the copy.
 """
 
+import copy
 import inspect
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache, partial, update_wrapper, wraps
 from types import MethodType
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import nn
@@ -22,7 +23,7 @@ from torch import nn
 from fsdpkit.errors import FsdpkitError
 from fsdpkit.runtime import torch_private
 from fsdpkit.runtime.common.nested import find_tensors
-from fsdpkit.runtime.parallel_model import ATTRIBUTE, ParallelModel
+from fsdpkit.runtime.parallel_model import ATTRIBUTE, ParallelModel, live_models
 from fsdpkit.structure.paths import join
 
 Method = Callable[..., Any]
@@ -52,6 +53,17 @@ class EntryPoints:
 
     def install(self) -> None:
         vars(self.module).update({ATTRIBUTE: self, torch_private.CALL_METHOD: partial(_call, self)})
+        vars(self.module)["__prepare_scriptable__"] = refuse_torchscript
+
+    def for_shallow_copy(self, module: nn.Module) -> "EntryPoints":
+        """Meta-learning libraries copy a module's attributes, ours among them, to a module with other weights."""
+        twin, attributes = copy.copy(self), vars(module)
+        twin.module, twin._wrapped = module, {}
+        for name, value in list(attributes.items()):
+            if isinstance(value, MethodType) and value.__self__ is self.module and name in self._wrapped:
+                attributes[name] = MethodType(value.__func__, module)
+        EntryPoints.install(twin)
+        return twin
 
     def wrap_methods(self) -> None:
         """Again whenever one may have been replaced. See Note [Replaced methods]."""
@@ -82,6 +94,13 @@ def new_weights(model: ParallelModel) -> Iterator[tuple[EntryPoints, str]]:
     for module, entry_points in model.modules.items():
         for name in _unmanaged(model, module):
             yield entry_points, name
+
+
+def refuse_torchscript() -> NoReturn:
+    raise FsdpkitError(
+        "A model under a recipe cannot be scripted, nor a sharded one traced. Load fsdpkit.full_state_dict(model) "
+        "into a plain model, and use that."
+    )
 
 
 def refuse_new_weight(entry_points: EntryPoints, name: str) -> None:
@@ -124,11 +143,15 @@ def _is_unclaimed(module: nn.Module) -> bool:
 
 def _is_new(weight: torch.Tensor) -> bool:
     """`torch.func.functional_call` puts other tensors in the weights' places for a while."""
-    return issubclass(type(weight), nn.Parameter) and weight.requires_grad and type(weight.data) is torch.Tensor
+    is_trainable = isinstance(weight, nn.Parameter) and weight.requires_grad
+    return is_trainable and not any(other.manages(weight) for other in live_models)
 
 
 def _call(entry_points: EntryPoints, /, *args: Any, **kwargs: Any) -> Any:
     module = entry_points.module
+    caller = module if torch.compiler.is_compiling() else torch_private.module_being_called()
+    if caller is not module and isinstance(caller, nn.Module) and vars(caller).get(ATTRIBUTE) is entry_points:
+        module, entry_points = caller, entry_points.for_shallow_copy(caller)
     if vars(module).get("forward") is not entry_points._wrapped.get("forward", entry_points):
         entry_points.wrap_methods()
     return getattr(type(module), torch_private.CALL_METHOD)(module, *args, **kwargs)

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import Tensor, nn
 
+from fsdpkit.errors import FsdpkitError
 from fsdpkit.plan.decisions import Plan
 from fsdpkit.runtime import patches
 from fsdpkit.runtime.common.aliases import find_storage_ties, find_views
@@ -172,7 +173,9 @@ def _take_in_new_weights(sharded: ShardedModel) -> None:
         parent, path = entry_points.module, join(entry_points.path, name)
         if sharded.manages(weight := parent.get_parameter(name)):  # under another name
             continue
-        gradient, value = weight.grad, from_first_rank(widen(weight), sharded.device)
+        _refuse_new_tie(path, weight, sharded)
+        whole = _detached_copy(weight) if isinstance(weight, Sharded | WholeView) else weight
+        gradient, value = weight.grad, from_first_rank(widen(whole), sharded.device)
         _take_over(path, parent.get_submodule(parent_of(name)), weight, value, sharded.replicas, sharded)
         weight.grad = None if gradient is None else widen(gradient)
         names.append(path)
@@ -183,6 +186,17 @@ def _take_in_new_weights(sharded: ShardedModel) -> None:
     sharded.plan = dataclasses.replace(sharded.plan, replicated=(*sharded.plan.replicated, *names))
     watch_optimizers()
     announce_new_weights(names)
+
+
+def _refuse_new_tie(name: str, weight: Tensor, sharded: ShardedModel) -> None:
+    """As by `nn.Parameter(other.weight.T)`. A part of a weight that has left the model is no tie."""
+    shard = weight._shard if isinstance(weight, Sharded) else vars(weight).pop("_cut_from", None)
+    for owner in shard.live_owners() if shard else ():
+        if any(owner.parameter is each for each in next(iter(sharded.modules)).parameters()):
+            raise FsdpkitError(
+                f"`{name}` shares its memory with `{owner.name}`, and a recipe cannot keep the two tied. For a tie, "
+                "hold one nn.Parameter and take the view in forward. For a copy, use .detach().clone()."
+            )
 
 
 def _detached_copy(tensor: Tensor) -> Tensor:

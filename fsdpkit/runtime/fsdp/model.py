@@ -9,8 +9,9 @@ from torch import nn
 from torch.optim import Optimizer
 
 from fsdpkit.plan.decisions import Plan
+from fsdpkit.runtime import torch_private
 from fsdpkit.runtime.common.autocast import autocast_if, needs_autocast
-from fsdpkit.runtime.common.entry_points import may_train, new_weights
+from fsdpkit.runtime.common.entry_points import may_train, new_weights, refuse_torchscript
 from fsdpkit.runtime.common.nested import inputs_on, map_tensors, widen
 from fsdpkit.runtime.common.statistics import RunningStatistics
 from fsdpkit.runtime.common.stepping import STEP
@@ -79,17 +80,19 @@ class ShardedModel(ParallelModel):
     def new_pass(self, entry: Hashable) -> Iterator[bool]:
         """Yields whether it turned autocast on."""
         STEP.forget()
+        if torch.jit.is_tracing():
+            refuse_torchscript()
         needed = needs_autocast(self.plan.precision, self.device)
-        if may_train() and any(new_weights(self)):
-            self._take_in_new_weights(self)
-        if self.plan.cpu_offload:
-            self._bring_new_buffers()
+        self._catch_up()
         with self.schedule.new_pass(entry), autocast_if(needed, self.plan.precision, self.device):
             yield needed
 
-    def _bring_new_buffers(self) -> None:
-        """One that was made like an offloaded weight, such as a pruning mask, is in RAM."""
-        for module in self.modules:
+    @torch.compiler.disable
+    def _catch_up(self) -> None:
+        """With what the script has added. A buffer made like an offloaded weight, such as a pruning mask, is in RAM."""
+        if may_train() and not torch_private.in_functorch() and any(new_weights(self)):
+            self._take_in_new_weights(self)
+        for module in self.modules if self.plan.cpu_offload else ():
             for buffer in module.buffers(recurse=False):
                 if type(buffer) is torch.Tensor and buffer.device != self.device:
                     buffer.data = buffer.to(self.device)

@@ -26,7 +26,7 @@ class ShardedEntryPoints(EntryPoints):
     def __init__(self, model: ShardedModel, module: nn.Module, path: str, wrappers: Sequence[Wrapper]) -> None:
         super().__init__(model, module, path, wrappers)
         self._is_torchs = type(module).__module__.startswith("torch.")
-        self._stock_forward, self._caller = type(module).forward, _caller_of(module)
+        self._class, self._stock_forward, self._caller = type(module), type(module).forward, _caller_of(module)
         model.modules[module] = self
 
     def install(self) -> None:
@@ -42,6 +42,7 @@ class ShardedEntryPoints(EntryPoints):
             _save_pretrained_whole(module)
         _hold_weights_still(module, self.model.device, table)
 
+    @torch.compiler.disable(recursive=False)
     def enter(self, name: str, method: Method, raw: Method, args: Any, kwargs: Any) -> Any:
         model = self.model
         if model.schedule.in_pass:
@@ -60,7 +61,9 @@ class ShardedEntryPoints(EntryPoints):
         return output
 
     def _compute(self, method: Method, raw: Method, /, *args: Any, **kwargs: Any) -> Any:
-        caller = self._caller if getattr(raw, "__func__", None) is self._stock_forward else Caller.MODEL
+        # A parametrisation gives the module a new class, whose code then reads the weights.
+        is_stock = type(self.module) is self._class and getattr(raw, "__func__", None) is self._stock_forward
+        caller = self._caller if is_stock else Caller.MODEL
         return self.model.schedule.call(method, args, kwargs, caller, None if self._is_torchs else self._kept_results)
 
     def _kept_results(self) -> list[torch.Tensor]:
@@ -101,7 +104,8 @@ def _hold_weights_still(module: nn.Module, device: torch.device, table: Paramete
         if result.device != device:
             warnings.warn(f"A sharded model stays on {device}; it was not moved to {result.device}.", stacklevel=3)
             return module
-        table.is_hidden = True
+        # A function of the script's own may change values, which the weights take like any others.
+        table.is_hidden = (getattr(function, "__module__", None) or "torch.").startswith("torch.")
         try:
             return convert(function, *args, **kwargs)
         finally:

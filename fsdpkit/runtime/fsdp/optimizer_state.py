@@ -1,12 +1,14 @@
 """Lay out an optimizer's state as its weights are, if it was made before the recipe or comes from a plain file."""
 
 import itertools
+from contextlib import suppress
 from typing import Any
 from weakref import WeakSet
 
 import torch
 from torch.optim import LBFGS, Optimizer
 
+from fsdpkit.errors import FsdpkitError
 from fsdpkit.runtime import torch_private
 from fsdpkit.runtime.common.optimizers import COUNTERS
 from fsdpkit.runtime.fsdp.shards import local, my_rows, shard_like
@@ -17,6 +19,11 @@ _hooked: WeakSet[Optimizer] = WeakSet()
 
 
 def shard_state_of(optimizer: Optimizer) -> None:
+    if any(kind.__name__ == "ZeroRedundancyOptimizer" for kind in type(optimizer).__mro__):
+        raise FsdpkitError(
+            "ZeroRedundancyOptimizer gives each rank some of the weights, but each has some rows of all of them. "
+            "Use the optimizer inside it by itself: the recipe shards its state already."
+        )
     if isinstance(optimizer, LBFGS):  # its state is one vector over all weights, whole on every rank
         return
     for weight, state in optimizer.state.items():
@@ -24,7 +31,8 @@ def shard_state_of(optimizer: Optimizer) -> None:
             state.update(_sharded(optimizer, state, weight))
     if optimizer not in _hooked:
         _hooked.add(optimizer)
-        optimizer.register_load_state_dict_pre_hook(_shard_loaded)
+        with suppress(AttributeError):  # a wrapper that skips Optimizer.__init__ has the one inside it load
+            optimizer.register_load_state_dict_pre_hook(_shard_loaded)
 
 
 def _shard_loaded(optimizer: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:

@@ -14,6 +14,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from fsdpkit.errors import FsdpkitError
 from fsdpkit.runtime.common.nested import widen
 from fsdpkit.runtime.common.statistics import RunningStatistics
 from fsdpkit.runtime.distributed.barrier import wait_for_all_ranks
@@ -59,6 +60,11 @@ class Reduction(GradientReduction):
             self.is_unfinished = True
             if (shard := weight.gradient_shard) is not None and shard.before_use != self.settle:
                 shard.current()
+                if shard.before_use is not None:  # it still follows the memory of a larger plain tensor
+                    raise FsdpkitError(
+                        f"The gradient of `{weight.name}` was assigned a part of a flat buffer, in which a sharded "
+                        "backward cannot accumulate. Call zero_grad() before backward, and copy to the buffer after it."
+                    )
                 shard.before_use = self.settle
             self._used[weight] = gradient is not None or self._used.get(weight, False)
             if gradient is None:
@@ -150,7 +156,9 @@ class Reduction(GradientReduction):
             return
         like = parameter._shard
         if shard is None:
-            parameter._gradient = ShardedTensor.over(Shard(local.to(like.local.device, weight.dtype), like.layout))
+            parameter._gradient = ShardedTensor.over(
+                Shard(local.to(like.local.device, weight.dtype), like.layout, True)
+            )
         elif local is not shard.local:  # else FSDP2 has added to it
             shard.local.add_(local.to(like.local.device))
         if weight.gradient_with_graph is not None:

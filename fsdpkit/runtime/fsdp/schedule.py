@@ -184,7 +184,7 @@ class Schedule:
         unit = weight.unit
         if not isinstance(unit, ShardedUnit):
             if lent := self._lent.get(unit):
-                lent.follow(weight, weight.shard.local.to(self.device))
+                lent.follow(weight, weight.shard.local.data.to(self.device))
         elif whole is not None and self._calls and self._cache.holds(unit):
             unit.unsharded[weight.index].data.copy_(whole)
         else:

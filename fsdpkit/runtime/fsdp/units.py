@@ -154,7 +154,8 @@ class Replicas:
 
     @property
     def unsharded(self) -> list[torch.Tensor]:
-        return [weight.shard.current().to(self._device) for weight in self.weights]
+        # Through `.data`, so that a write through a weight's own `.data` does not count against a graph.
+        return [weight.shard.current().data.to(self._device) for weight in self.weights]
 
 
 Unit = ShardedUnit | Replicas

@@ -162,7 +162,7 @@ class _Lend(torch.autograd.Function):
             zip(debt.weights, given, ctx.next_functions, strict=True)
         ):
             try:
-                if node is None or not torch_private.backward_reaches(node):
+                if node is None or not torch_private.backward_reaches(node) or not weight.is_trainable:
                     continue
                 is_accumulated = True
             except RuntimeError:  # it is one of the inputs of `autograd.grad`

@@ -20,6 +20,7 @@ from fsdpkit.runtime.distributed.ranks import agree_on_plan, join_ranks, rank_an
 from fsdpkit.runtime.placement.drift import take_first_ranks
 from fsdpkit.runtime.placement.model import SplitModel
 from fsdpkit.runtime.placement.modules import ModulePlacement
+from fsdpkit.runtime.placement.outputs import StageOutput
 from fsdpkit.runtime.transforms.fp32 import modules_in_fp32
 from fsdpkit.runtime.transforms.order import choose_wrappers
 from fsdpkit.structure.holders import find_tied_holders, refuse_parted, stage_of, stages_below
@@ -60,6 +61,7 @@ def apply_split(model: nn.Module, plan: SplitPlan, devices: Sequence[torch.devic
     if rank_and_count()[1] > 1:
         with split.plain_weights():
             split.reduction.drift.begin(list(split.weights))
+            split.reduction.hook_into(split.weights)  # a script may use one before the first pass
     watch_optimizers()
     return split
 
@@ -91,6 +93,9 @@ def _take_in_new_weights(split: SplitModel) -> None:
         assert isinstance(placement, ModulePlacement)
         parent, child = placement.module, name.partition(".")[0]
         weight = parent.get_parameter(name)
+        if isinstance(weight, StageOutput):  # as by nn.Parameter(other.weight.clone())
+            torch_private.set_class(weight, nn.Parameter)
+            vars(weight).clear()
         weight.data = weight.data.to(placement.device, wide(weight.dtype))
         names.append(join(placement.path, name))
         tensors.append(weight)

@@ -1,6 +1,7 @@
 """Run a collective over many tensors, a bucket at a time."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from weakref import ref
 
 import torch
 import torch.distributed as dist
@@ -44,6 +45,8 @@ class GradientBuckets:
     def begin(self) -> None:
         self._awaited = [set(bucket) for bucket in self._buckets]
         self._sent: list[tuple[dist.Work, list[Tensor]]] = []
+        # The gradients as the script may still have them. A part of its flat buffer is kept alive for it.
+        self._originals: dict[Tensor, tuple[ref[Tensor], Tensor | None]] = {}
 
     def holds(self, weight: nn.Parameter) -> bool:
         """Whether its gradient has been sent, and is not back yet."""
@@ -71,7 +74,11 @@ class GradientBuckets:
             work.wait()
             for weight, mean in zip(bucket, means, strict=True):
                 if (later := gradient_of(weight)) is not None:  # a shared weight under reentrant checkpointing
-                    grown.append(mean.add_(later))
+                    mean.add_(later)
+                if weight in self._originals and (original := self._originals[weight][0]()) is not None:
+                    mean = original if original is mean else original.copy_(mean)
+                if later is not None:
+                    grown.append(mean)
                 set_gradient(weight, mean)
         self.begin()
         return grown
@@ -85,7 +92,8 @@ class GradientBuckets:
         else:
             flat, pieces = _flat_like(bucket, bucket[0].device)
             torch_private.copy_each(pieces, gradients)
-        for weight in bucket:
+        for weight, own in zip(bucket, gradients, strict=True):
+            self._originals[weight] = ref(own), None if torch_private.view_base(own) is own else own
             set_gradient(weight, None)
         self._sent.append((dist.all_reduce(flat.div_(dist.get_world_size()), async_op=True), pieces))
 

@@ -167,6 +167,7 @@ class SplitModel(ParallelModel):
         finally:
             self._use_plain_weights(before)
 
+    @torch.compiler.disable
     def restyle(self) -> None:
         """Give the weights the class that they need now: see `weights.py`."""
         kind: type[nn.Parameter] = nn.Parameter
@@ -183,6 +184,9 @@ class SplitModel(ParallelModel):
 
     def before_update(self, optimizer: Optimizer, weights: Sequence[torch.Tensor]) -> None:
         self.reduction.after_update()
+        # GradScaler sums this over the GPUs, and a fused optimizer skips its step only if it is exactly 1.
+        if isinstance(overflowed := getattr(optimizer, "found_inf", None), torch.Tensor):
+            overflowed.clamp_(max=1)
         if isinstance(optimizer, LBFGS):  # it joins all weights into one vector
             return
         # Any other library's optimizer may compute across weights too.
@@ -200,10 +204,11 @@ class SplitModel(ParallelModel):
         self.has_plain_weights = needed
         self.restyle()
 
+    @torch.compiler.disable
     def _prepare_for_forward(self) -> None:
         STEP.forget()
         trains = may_train()
-        if trains and any(new_weights(self)):
+        if trains and not torch_private.in_functorch() and any(new_weights(self)):
             self._take_in_new_weights(self)
         if rank_and_count()[1] > 1:
             self.reduction.watch(self.weights, self._norms)

@@ -41,7 +41,7 @@ class ModulePlacement(EntryPoints):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        self.model.modules[self.module] = self
+        self.model.modules.setdefault(self.module, self)
 
     def install(self) -> None:
         super().install()
@@ -143,7 +143,7 @@ class ModulePlacement(EntryPoints):
         arriving = next(find_tensors(arguments, objects_deep=0), None)
         if arriving is None or not arriving.is_cuda or arriving.device == self.device or not self.module.training:
             return
-        if arriving.layout is torch.strided:
+        if arriving.layout is torch.strided and not torch_private.in_functorch():
             repeat = self._random_states.rewind if current.is_recomputing else self._random_states.keep
             repeat(arriving, self.device)
 

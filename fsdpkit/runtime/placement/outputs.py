@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fsdpkit.runtime import torch_private
 from fsdpkit.runtime.common.nested import map_tensors
 from fsdpkit.runtime.placement.transfers import TransferCache, operands, spans_devices
 
@@ -26,7 +27,12 @@ class StageOutput(Tensor):
     def __torch_function__(cls, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, getattr(function, "__name__", "")
         tensors = operands(args, kwargs)
+        if any(issubclass(kind, nn.Parameter) for kind in types):
+            return NotImplemented  # a StageParameter comes back as one of these
         ours = next((tensor for tensor in tensors if isinstance(tensor, StageOutput)), None)
+        if name in ("grad", "backward") and any(t.is_leaf and t.requires_grad for t in tensors):
+            with torch_private.subclasses_off():  # autograd needs a leaf itself, and no alias of it
+                return function(*args, **kwargs)
         if name in _ON_THE_PLAIN_TENSOR:
             return function(*map_tensors(plain, args), **map_tensors(plain, kwargs))
         if name == "__deepcopy__":  # through `copy`, which keeps the alias alive while its id is in the memo
@@ -37,7 +43,10 @@ class StageOutput(Tensor):
                 args, kwargs = map_tensors(lambda t: t if t.is_cuda else t.to(ours.stage), (args, kwargs))
             result = TransferCache(ours.stage).call(function, args, kwargs)
         else:
-            result = super().__torch_function__(function, (cls,), args, kwargs)
+            with torch_private.subclasses_off():
+                result = function(*args, **kwargs)
+        if getattr(getattr(function, "__self__", None), "__name__", "") in ("grad", "_base"):
+            return result
         if ours is None or name == "grad":
             return map_tensors(plain, result)
         if name in ("to", "cuda") and result.device != ours.device:  # where the script says, scalar or not
@@ -55,19 +64,30 @@ def hand_over(tensor: Tensor, home: torch.device) -> Tensor:
 def attracting(tensor: Tensor, home: torch.device) -> Tensor:
     if type(tensor) is not Tensor or not tensor.is_cuda or tensor.layout is not torch.strided:
         return tensor
+    if torch_private.in_functorch():
+        return tensor.to(home)
     output = tensor.as_subclass(StageOutput)
     output.home, output.stage = home, tensor.device
     return output
 
 
+def attract_in_place(tensor: Tensor, home: torch.device) -> Tensor:
+    if tensor.layout is torch.strided and not torch_private.in_functorch():
+        vars(tensor).update(home=home, stage=tensor.device)
+        torch_private.set_class(tensor, StageOutput)
+    return tensor
+
+
 def plain(tensor: Tensor) -> Tensor:
     if not isinstance(tensor, StageOutput):
         return tensor
-    with torch.enable_grad():  # backward() may be called where gradients are off
+    with torch.enable_grad(), torch_private.subclasses_off():  # backward() may be called where gradients are off
         return tensor.as_subclass(Tensor)
 
 
 def _derived(tensor: Tensor, source: StageOutput) -> Tensor:
     """A loss or a count goes home, where loggers and collectives look for it."""
     tensor = plain(tensor)
+    if type(tensor) is Tensor and tensor.is_leaf and tensor.is_cuda and (tensor.ndim or tensor.requires_grad):
+        return attract_in_place(tensor, source.home)  # an alias of it would be no leaf
     return attracting(tensor.to(source.home) if tensor.is_cuda and not tensor.ndim else tensor, source.home)

@@ -40,7 +40,8 @@ class ReplicaReduction(GradientReduction):
         """`overlaps` is for a copy that lies on one GPU. `restyle` is called when `needs_watching` may have changed."""
         self._home, self._overlaps, self._restyle = home, overlaps, restyle
         self.drift = Drift(home)
-        self._weights: dict[nn.Parameter, None] = {}
+        self._hooked: dict[nn.Parameter, None] = {}
+        self._weights: dict[nn.Parameter, None] = {}  # those that train
         self._statistics = RunningStatistics([])
         self._lock = threading.RLock()  # backward runs on a thread for each GPU
         self._backward: int | None = None  # the one whose end we wait for
@@ -59,21 +60,33 @@ class ReplicaReduction(GradientReduction):
     def needs_watching(self) -> bool:
         return (bool(self._changed) or self._has_own_gradients) and self._backward is None and not self._is_alone
 
+    def hook_into(self, weights: Iterable[nn.Parameter]) -> None:
+        """Frozen ones too, which a script may unfreeze and use with no pass in between."""
+        known, self._hooked = self._hooked, dict.fromkeys(weights)
+        for weight in self._hooked if known.keys() != self._hooked.keys() else ():
+            is_hooked = self._note in (torch_private.gradient_hooks(weight)[1] or {}).values()
+            if not is_hooked and (weight.is_floating_point() or weight.is_complex()):
+                was_trainable = weight.requires_grad
+                with torch.inference_mode(False):
+                    weight.requires_grad_(True).register_hook(_Arrival(ref(self), ref(weight)))
+                    weight.register_post_accumulate_grad_hook(self._note)
+                    weight.requires_grad_(was_trainable)
+        self._reduce_only({weight: None for weight in self._hooked if weight.requires_grad})
+
+    def _reduce_only(self, weights: dict[nn.Parameter, None]) -> None:
+        if weights.keys() != self._weights.keys():
+            self._weights = weights
+            self._expect(weights)
+
     def watch(self, weights: Iterable[nn.Parameter], norms: Sequence[nn.Module]) -> None:
         """Before each pass, since weights may have been unfrozen or replaced, and a backward may have failed."""
-        known, self._weights = self._weights, {weight: None for weight in weights if weight.requires_grad}
-        if known.keys() != self._weights.keys():
-            for weight in self._weights:
-                if weight not in known and self._note not in (torch_private.gradient_hooks(weight)[1] or {}).values():
-                    weight.register_hook(_Arrival(ref(self), ref(weight)))
-                    weight.register_post_accumulate_grad_hook(self._note)
-            self._expect(self._weights)
+        self.abandon(self._backward)
+        self.hook_into(weights)
         if len(self._statistics.norms) != len(norms):
             self._statistics = RunningStatistics(norms)
         # Its collectives would meet ours in another order on a rank that skips a layer.
         self._may_start_early = not any(isinstance(norm, nn.SyncBatchNorm) for norm in norms)
         self._statistics.note_forward()
-        self.abandon(self._backward)
         self._hold_hooks_back()
 
     @torch.no_grad()
@@ -131,7 +144,9 @@ class ReplicaReduction(GradientReduction):
                     self._backward = torch_private.backward_id()
                     _in_backward.append(ref(self))
                     torch_private.after_backward(_AfterBackward(self, self._backward))
-                    self._hold_hooks_back()
+                    with torch_private.subclasses_off():
+                        self._reduce_only({w: None for w in self._hooked if w in self._weights or w.requires_grad})
+                        self._hold_hooks_back()
 
     def end_backward(self) -> None:
         was_returned, self._arrived = bool(self._arrived), set()

@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from fsdpkit.runtime import patches, torch_private
 from fsdpkit.runtime.common.nested import find_tensors, map_tensors
 from fsdpkit.runtime.common.operation_names import name_of, writes_to_first
-from fsdpkit.runtime.placement.outputs import StageOutput, attracting, plain
+from fsdpkit.runtime.placement.outputs import StageOutput, attract_in_place, attracting, plain
 
 
 class GradientWatcher(Protocol):
@@ -79,7 +79,8 @@ class StageParameter(WatchedParameter):
         name, kwargs = name_of(function), kwargs or {}
         if name in ("grad", "backward"):
             return _differentiate(function, args, kwargs, cls.home)
-        if name is None or torch_private.in_backward():  # where a block is run again as it ran in its pass
+        # The first is how libraries find a weight's autograd node. In backward, a block runs as it ran in its pass.
+        if (name in ("view_as", "expand_as") and args[0] is args[1]) or name is None or torch_private.in_backward():
             with torch_private.subclasses_off():
                 return function(*args, **kwargs)
         aliases, named_aliases = map_tensors(_as_output, (args, kwargs))
@@ -107,8 +108,7 @@ class StageParameter(WatchedParameter):
     def handed_over(self, gradient: Tensor | None) -> Tensor | None:
         # In place, since a script may assign to its `.data`, or keep it.
         if type(gradient) is Tensor and gradient.is_cuda and gradient.device != self.home and not gradient.is_sparse:
-            vars(gradient).update(home=self.home, stage=gradient.device)
-            torch_private.set_class(gradient, StageOutput)
+            attract_in_place(gradient, self.home)
         return gradient
 
     def _beside(self, values: Tensor) -> Tensor:

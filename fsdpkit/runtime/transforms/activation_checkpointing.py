@@ -39,11 +39,12 @@ def checkpoint_activations(model: nn.Module, plan: Plan | SplitPlan, _device: to
 
 
 def _checkpointed(block: _Block, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    if not torch.is_grad_enabled():
+    if not torch.is_grad_enabled() or not torch_private.can_recompute():
         return forward(*args, **kwargs)
     # Forward may update BatchNorm statistics or append to a cache. The second run gets copies.
     buffers = _copy_buffers(_state_of(block.module))
     arguments, weights = _copy_containers((args, kwargs)), _weights_of(block.module)
+    frozen = {weight: not weight.requires_grad for _, table in weights for weight in table.values() if _is_leaf(weight)}
     first_run = [(args, kwargs)]
 
     def run(*_tensors: torch.Tensor) -> Any:
@@ -51,7 +52,7 @@ def _checkpointed(block: _Block, forward: Callable[..., Any], /, *args: Any, **k
             given_args, given_kwargs = first_run.pop()
             return forward(*given_args, **given_kwargs)
         copied_args, copied_kwargs = _copy_containers(arguments)
-        with _swapped_in(_copy_buffers(buffers)), _as_they_were(weights), _refusing_edits(block):
+        with _swapped_in(_copy_buffers(buffers)), _as_they_were(weights, frozen), _refusing_edits(block):
             return forward(*copied_args, **copied_kwargs)
 
     # Passing the tensors tells torch whose random state to keep, and has it notice in-place changes.
@@ -93,8 +94,11 @@ def _weights_of(block: nn.Module) -> _Tables:
 
 
 @contextmanager
-def _as_they_were(weights: _Tables) -> Iterator[None]:
-    """`torch.func.functional_call` has put the block's own weights back by the time of backward."""
+def _as_they_were(weights: _Tables, frozen: dict[torch.Tensor, bool]) -> Iterator[None]:
+    """By the time of backward, `functional_call` has put the block's own weights back, and a GAN has unfrozen them."""
+    flipped = [weight for weight, was_frozen in frozen.items() if weight.requires_grad == was_frozen]
+    for weight in flipped:
+        weight.requires_grad_(not weight.requires_grad)
     current = [(table, dict(dict.items(table))) for table, _ in weights]
     for table, earlier in weights:
         table.update(earlier)
@@ -103,6 +107,12 @@ def _as_they_were(weights: _Tables) -> Iterator[None]:
     finally:
         for table, later in current:
             table.update(later)
+        for weight in flipped:
+            weight.requires_grad_(not weight.requires_grad)
+
+
+def _is_leaf(weight: torch.Tensor | None) -> bool:
+    return weight is not None and weight.is_leaf
 
 
 def _state_of(block: nn.Module) -> _Buffers:

@@ -15,7 +15,7 @@ from fsdpkit.errors import FsdpkitError
 from fsdpkit.runtime import torch_private
 from fsdpkit.runtime.distributed.agreement import mean_over_ranks
 from fsdpkit.runtime.fsdp.tensors.on_wholes import WholeView, link_to, whole_copy
-from fsdpkit.runtime.fsdp.tensors.operands import Link, agree
+from fsdpkit.runtime.fsdp.tensors.operands import Link, agree, is_each_ranks_own
 from fsdpkit.runtime.fsdp.tensors.shard import Shard, Sharded, Whole, meet_before_collective
 
 
@@ -38,14 +38,18 @@ def assign_data(tensor: Sharded, values: Tensor) -> None:
             "is applied: resize embeddings first, for one."
         )
     whole, shard, has_other_users = None, _shared(values, old), _has_other_users(values)
-    if shard is None:
-        whole = agree(old, _plain(values))
+    if shard is None and is_each_ranks_own(old, plain := _plain(values)):
+        shard = Shard(old.local, old.layout)
+        shard.keep_own(plain)
+    elif shard is None:
+        whole = agree(old, plain)
         rows = old.layout.my_rows(whole).to(old.local.device, copy=True)
         if is_rounded:  # what has not changed keeps its digits
             rows = torch.where(rows == old.current().to(rows.dtype), old.local, rows)
         shard = Shard(rows.contiguous(), old.layout)
         if not is_rounded:
             _keep_tied(values, shard, has_other_users)
+    shard.is_gradient |= old.is_gradient
     if weight is not None:
         weight.rebind(shard, whole)
         return
@@ -63,15 +67,16 @@ def as_gradient(weight: Sharded, gradient: Tensor) -> Tensor:
             f"attempting to assign a gradient of {tuple(gradient.shape)}, {gradient.dtype} to a tensor of "
             f"{tuple(weight.shape)}, {weight.dtype}. The gradient and the tensor must have the same size and dtype."
         )
-    like = weight._shard
+    like, has_other_users = weight._shard, _has_other_users(gradient)
     if (shard := _shared(gradient, like)) is not None and shard.local.device == like.local.device:
+        shard.is_gradient = True
         return gradient if isinstance(gradient, Sharded) else _over(weight, shard)
     whole, mesh = _plain(gradient), like.layout.mesh
     if mesh.size() > 1:
         meet_before_collective(f"a gradient of {tuple(weight.shape)}")
         whole = mean_over_ranks(whole, mesh.device_type)
-    shard = Shard(like.layout.my_rows(whole).to(like.local.device, copy=True).contiguous(), like.layout)
-    _keep_tied(gradient, shard, has_other_users=False)
+    shard = Shard(like.layout.my_rows(whole).to(like.local.device, copy=True).contiguous(), like.layout, True)
+    _keep_tied(gradient, shard, has_other_users)
     return _over(weight, shard)
 
 

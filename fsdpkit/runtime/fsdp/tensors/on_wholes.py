@@ -217,7 +217,7 @@ def _make_independent(view: WholeView) -> None:
     """A view that is asked for a gradient of its own becomes a leaf, which cannot be derived again."""
     if view._link is not None:
         torch_private.exchange_contents(view, whole_copy(view).detach().requires_grad_())
-        view._link = None
+        vars(view).update(_link=None, _cut_from=view._link.shard)
 
 
 def _take_on_history(operand: Operand) -> None:

@@ -16,7 +16,7 @@ from fsdpkit.runtime import torch_private
 from fsdpkit.runtime.common.nested import find_tensors, wide
 from fsdpkit.runtime.common.operation_names import writes_to_first
 from fsdpkit.runtime.common.stepping import STEP
-from fsdpkit.runtime.distributed.agreement import from_first_rank, mean_over_ranks
+from fsdpkit.runtime.distributed.agreement import as_bytes, from_first_rank, mean_over_ranks
 from fsdpkit.runtime.fsdp.tensors import operations
 from fsdpkit.runtime.fsdp.tensors.shard import Owner, Shard, Sharded, Whole, meet_before_collective
 
@@ -120,6 +120,8 @@ class Call:
                 )
             if not whole.is_exact:  # by an operation that nothing says is a write: keep the digits of the rest
                 shard.write_rounded(values)
+            elif is_each_ranks_own(shard, values):
+                shard.keep_own(values)
             else:
                 if (agreed := agree(shard, values)).data_ptr() != values.data_ptr():
                     values.copy_(agreed)
@@ -158,7 +160,7 @@ class Call:
 
     def _needs_digits(self, link: Link, device: str) -> bool:
         """Whether the plain model would use a weight's fp32 digits here."""
-        if self.name in operations.MATMULS:
+        if self.name in operations.MATMULS and self.kwargs.get("out") is None:  # which autocast leaves alone
             values = find_tensors((self.args, self.kwargs), objects_deep=0)
             others = (tensor for tensor in values if not isinstance(tensor, Sharded | Linked))
             return not torch.is_autocast_enabled(device) and all(wide(each.dtype) == each.dtype for each in others)
@@ -214,6 +216,19 @@ class _Attach(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Any:
         return gradient.to(ctx.device), None
+
+
+def is_each_ranks_own(shard: Shard, values: Tensor) -> bool:
+    """A collective, as a rule. A script may sum its own batches in a `zeros_like(weight)`, to reduce them later."""
+    layout = shard.layout
+    if shard.owners or shard.is_gradient or layout.mesh.size() == 1:
+        return False
+    if layout.is_own or STEP.optimizer is not None:
+        return layout.is_own
+    meet_before_collective(f"a write to {tuple(layout.shape)}")
+    first = from_first_rank(values, layout.mesh.device_type)
+    differs = as_bytes(first).ne(as_bytes(values.to(first.device).contiguous())).any().float()
+    return bool(mean_over_ranks(differs, first.device) > 0)
 
 
 def agree(shard: Shard, values: Tensor) -> Tensor:

@@ -41,7 +41,7 @@ TOTALS = NORMS | names("sum mean max min amax amin any all")
 # A weight that was gathered in 16 bits serves these as it is: autocast would round it for the first kind, and the
 # others only pick from it or pass it on. Any other operation gets its fp32 values.
 MATMULS = names(
-    "linear bilinear matmul __matmul__ __rmatmul__ mm bmm mv addmm addbmm baddbmm addmv einsum tensordot grouped_mm "
+    "linear bilinear matmul __matmul__ __rmatmul__ mm bmm addmm addbmm baddbmm einsum grouped_mm "
     "_grouped_mm conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d "
     "multi_head_attention_forward scaled_dot_product_attention"
 )

@@ -31,10 +31,13 @@ class Ranks:
 class Layout:
     """Cut by rows as FSDP2 cuts, so that the last ranks may have fewer or none, or else whole on every rank."""
 
-    def __init__(self, ranks: Ranks, shape: torch.Size, is_sharded: bool) -> None:
+    def __init__(self, ranks: Ranks, shape: torch.Size, is_sharded: bool, is_own: bool = False) -> None:
+        """`is_own` is for a script's tensor that has come to hold other values on each rank."""
+        self.is_own = is_own
         mesh = ranks.mesh
         self.ranks, self.mesh, self.shape = ranks, mesh, shape
-        self.key = (id(mesh), shape, is_sharded) if shape else None  # equal where shards line up; a scalar fits any
+        # Equal where shards line up. A scalar fits any.
+        self.key = (id(mesh), shape, is_sharded, is_own) if shape else None
         self.parts = mesh.size(-1) if is_sharded else 1
         self.has_copies = mesh.size() > self.parts
         self.placements: tuple[Placement, ...] = (
@@ -106,10 +109,10 @@ class Owner(Protocol):
 class Shard:
     """What a plain tensor's storage is: `detach()` and `.data` share it, and assigning `.data` exchanges it."""
 
-    __slots__ = ("before_use", "layout", "local", "owners", "version")
+    __slots__ = ("before_use", "is_gradient", "layout", "local", "owners", "version")
 
-    def __init__(self, local: Tensor, layout: Layout) -> None:
-        self.local, self.layout = local, layout
+    def __init__(self, local: Tensor, layout: Layout, is_gradient: bool = False) -> None:
+        self.local, self.layout, self.is_gradient = local, layout, is_gradient
         # Counts writes. Torch's own counter would not do: `to_local()` lets a script advance it on one rank alone.
         self.version = 0
         self.owners: tuple[ref[Any], ...] = ()
@@ -141,6 +144,12 @@ class Shard:
         self.begin_write()
         self.local.data.copy_(self.layout.my_rows(whole.detach()))
         self.end_write(whole)
+
+    def keep_own(self, whole: Tensor) -> None:
+        """Take all of `whole`, whatever the other ranks have."""
+        self.local = whole.detach().to(self.local.device)
+        self.layout = Layout(self.layout.ranks, self.layout.shape, is_sharded=False, is_own=True)
+        self.version += 1
 
     def write_rounded(self, whole: Tensor) -> None:
         """The same for 16-bit values that came from this shard. Those that have not changed keep their digits."""

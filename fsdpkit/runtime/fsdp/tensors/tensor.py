@@ -1,8 +1,10 @@
 """The tensor that a script sees of a sharded weight or gradient. See Note [Kinds of tensor]."""
 
+import sys
 from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor, nn
@@ -21,6 +23,7 @@ from fsdpkit.runtime.fsdp.tensors.shard import Layout, Shard, Sharded
 _ABSENT: Any = object()
 # No process can address this, so a kernel that is handed it fails at once.
 _NOWHERE = 1 << 62
+_saved_wholes: WeakValueDictionary[tuple[Shard, int], Tensor] = WeakValueDictionary()
 _SHORT_WAYS: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(operations.ELEMENTWISE, on_shards.elementwise),
     **dict.fromkeys(operations.ELEMENTWISE_ON_LISTS, on_shards.elementwise_on_lists),
@@ -135,10 +138,18 @@ class ShardedTensor(Sharded):
                 f"{type(optimizer).__name__} hands the memory of weights to kernels of its own, but each rank has "
                 "only some rows. Use torch.optim.AdamW(fused=True) or torchao's AdamW8bit, or parallelism='replicate'."
             )
-        return _NOWHERE + id(self._shard)
+        return self._whole_to_save().data_ptr() if _is_called_by_safetensors() else _NOWHERE + id(self._shard)
 
     def untyped_storage(self) -> torch.UntypedStorage:
-        return self._shard.local.untyped_storage()
+        return (self._whole_to_save() if _is_called_by_safetensors() else self._shard.local).untyped_storage()
+
+    def _whole_to_save(self) -> Tensor:
+        """It lives as long as this tensor, since the caller has only its address. Tied tensors share one."""
+        shard = self._shard
+        if (whole := _saved_wholes.get((shard, shard.version))) is None:
+            whole = _saved_wholes[shard, shard.version] = _gather_to_save(shard)
+        vars(self)["_saved_whole"] = whole
+        return whole
 
     def is_pinned(self, device: Any = None) -> bool:
         return self._shard.local.is_pinned()
@@ -160,13 +171,7 @@ class ShardedTensor(Sharded):
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         """`torch.save` writes the whole tensor, if every rank is there to gather it."""
-        layout = self._shard.layout
-        if layout.parts > 1 and not all_ranks_come("pickle", str(tuple(layout.shape))):
-            raise FsdpkitError(
-                "This tensor holds only this rank's share, and the other ranks are not saving it. On every rank, call "
-                "fsdpkit.save(path, model, optimizer), fsdpkit.export(model, path) or fsdpkit.full_state_dict(model)."
-            )
-        whole = layout.gather(self._shard.current()).to("cpu", copy=True)
+        whole = _gather_to_save(self._shard)
         is_weight = isinstance(self, nn.Parameter)
         return (nn.Parameter(whole, self.requires_grad) if is_weight else whole).__reduce_ex__(protocol)
 
@@ -217,15 +222,34 @@ def turn_into_weight(parameter: nn.Parameter, shard: Shard) -> Tensor:
     torch_private.exchange_contents(parameter, former)
     torch_private.set_class(former, Tensor)
     torch_private.clear_gradient_hooks(former)
-    torch_private.set_class(parameter, ShardedTensor if kind in (nn.Parameter, ShardedTensor) else _also(kind))
+    torch_private.set_class(parameter, ShardedTensor if kind in (nn.Parameter, on_wholes.WholeView) else _also(kind))
     torch_private.mark_as_parameter(parameter)
     vars(parameter).update(_shard=vars(former).pop("_shard"), _gradient=None)
     return former
 
 
+def _gather_to_save(shard: Shard) -> Tensor:
+    layout = shard.layout
+    if layout.parts > 1 and not all_ranks_come("pickle", str(tuple(layout.shape))):
+        raise FsdpkitError(
+            "This tensor holds only this rank's share, and the other ranks are not saving it. On every rank, call "
+            "fsdpkit.save(path, model, optimizer), fsdpkit.export(model, path) or fsdpkit.full_state_dict(model)."
+        )
+    return layout.gather(shard.current()).to("cpu", copy=True)
+
+
+def _is_called_by_safetensors() -> bool:
+    """It reads all of a tensor from its address. Others only compare addresses, often on one rank alone."""
+    return sys._getframe(2).f_globals.get("__name__", "").startswith("safetensors")
+
+
 def marks_of(weight: Tensor) -> dict[str, Any]:
     """The attributes that the model keeps on a weight, such as `_no_weight_decay`."""
-    return {name: value for name, value in vars(weight).items() if name not in ("_shard", "_owner", "_gradient")}
+    return {
+        name: value
+        for name, value in vars(weight).items()
+        if name not in ("_shard", "_owner", "_gradient", "_saved_whole")
+    }
 
 
 @cache
