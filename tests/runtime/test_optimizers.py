@@ -112,6 +112,13 @@ def test_bitsandbytes_8_bit_adamw():
     assert_same_weights(*models, tolerance=1e-6)
 
 
+def test_zero_redundancy_optimizer_is_refused():
+    from torch.distributed.optim import ZeroRedundancyOptimizer
+
+    with pytest.raises(FsdpkitError, match="Use the optimizer inside it"):
+        ZeroRedundancyOptimizer(pair(network)[1].parameters(), torch.optim.SGD, lr=0.1).step()
+
+
 def test_an_optimizer_that_needs_the_memory_of_a_weight_is_refused():
     class Native(torch.optim.Optimizer):
         def step(self):

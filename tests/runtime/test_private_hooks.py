@@ -126,6 +126,13 @@ def test_around_backward_of():
     assert x.grad == 3
 
 
+def test_can_recompute():
+    assert torch_private.can_recompute()
+    for context in (torch.autograd.forward_ad.dual_level, nn.utils.parametrize.cached):
+        with context():
+            assert not torch_private.can_recompute()
+
+
 def test_subclasses_off():
     with torch_private.subclasses_off():
         assert not torch_private.subclasses_are_on()
@@ -173,6 +180,7 @@ def test_transformers_sees_the_fsdp_mark():
 
 # wrapper_tensor, share_of, spec_of, dtensor_over, foreach_types: test_sharded_tensors.py
 # inner_tensors, new_packed_state, compiles_its_step: test_optimizers.py
+# module_being_called: test_a_shallow_copy_of_a_module_runs_itself
 # copy_each: test_replicate.py
 # refuse_ddp: test_what_would_silently_break_a_sharded_model
 # fsdp1_mixed_precision: test_norms_stay_fp32

@@ -1,5 +1,6 @@
 """Sharded weights are DTensors to other libraries, and leave other DTensors alone."""
 
+import copy
 import subprocess
 import sys
 from unittest.mock import patch
@@ -164,4 +165,62 @@ def test_weights_that_were_pointed_at_a_flat_buffer_follow_it():
             model(torch.ones(4))[0].backward()
             torch.optim.SGD(model.parameters(), lr=0.1).step()
             flat *= 0.5
+        del flat
     assert_same_weights(*models)
+
+
+@two_ranks
+def test_plain_memory_that_is_tied_to_a_weight_follows_it():
+    seen = []
+    for model in pair(lambda: nn.Linear(4, 4)):
+        nn.utils.vector_to_parameters(flat := torch.linspace(0, 1, 4), [model.bias])
+        (other := nn.Parameter(torch.zeros(4, 4))).data = model.weight.data
+        model(torch.ones(4)).sum().backward()
+        torch.optim.SGD(model.parameters(), lr=0.1).step()
+        model.weight.data.mul_(0.5)
+        seen.append((flat, other.detach()))
+    torch.testing.assert_close(*seen)
+
+
+@two_ranks
+def test_safetensors_writes_whole_tensors(tmp_path):
+    from safetensors.torch import load_file, save_file
+
+    plain, model = pair(lambda: nn.Linear(4, 5))
+    save_file(model.state_dict(), file := tmp_path / f"{dist.get_rank()}.safetensors")
+    torch.testing.assert_close(load_file(file), dict(plain.state_dict()))
+
+
+@two_ranks
+def test_a_tensor_made_like_a_weight_can_hold_one_ranks_own_sums():
+    sums = torch.zeros_like(pair(lambda: nn.Linear(4, 4))[1].weight)
+    sums[0] += 1 + dist.get_rank()
+    dist.all_reduce(sums)
+    assert sums.sum(1).tolist() == [12, 0, 0, 0]
+
+
+@two_ranks
+@pytest.mark.parametrize("parallelism", ["shard", "replicate"])
+def test_a_shallow_copy_of_a_module_runs_itself(parallelism):
+    _, model = pair(lambda: nn.Sequential(nn.Linear(4, 4), nn.LayerNorm(4)), parallelism=parallelism)
+    (other := copy.copy(model[1])).eps = 1e6
+    x = torch.arange(4.0)
+    assert other(x).abs().max() < 0.01 < model[1](x).abs().max()
+
+
+@two_ranks
+@pytest.mark.parametrize("parallelism", ["shard", "replicate"])
+def test_a_weight_that_is_used_before_any_pass_gets_the_mean_gradient(parallelism):
+    _, model = pair(lambda: nn.Linear(4, 4).requires_grad_(False), parallelism=parallelism)
+    (model.weight.requires_grad_() * dist.get_rank()).sum().backward()
+    assert whole(model.weight.grad).eq(0.5).all()
+
+
+@two_ranks
+@pytest.mark.parametrize("parallelism", ["shard", "replicate"])
+def test_a_model_that_is_compiled_after_the_recipe(parallelism):
+    torch.compiler.reset()
+    plain, model = pair(lambda: nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 4)), parallelism=parallelism)
+    for each in (plain, torch.compile(model, backend="aot_eager")):
+        each(torch.ones(4)).sum().backward()
+    assert_same_gradients(plain, model)

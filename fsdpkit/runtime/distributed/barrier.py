@@ -22,7 +22,14 @@ from fsdpkit.errors import FsdpkitError
 from fsdpkit.runtime.distributed.failures import refuse_to_wait_for_the_dead
 
 Purpose = Literal[
-    "save", "evaluate", "use a sharded tensor", "pickle", "read a weight in fp32", "read gradients", "compare weights"
+    "save",
+    "evaluate",
+    "use a sharded tensor",
+    "pickle",
+    "read a weight in fp32",
+    "read gradients",
+    "compare weights",
+    "share memory",
 ]
 
 PATIENCE_SECONDS = 20

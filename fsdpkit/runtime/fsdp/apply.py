@@ -21,6 +21,7 @@ from fsdpkit.runtime.distributed.ranks import agree_on_plan, join_ranks, mesh_of
 from fsdpkit.runtime.fsdp.copying import allow_copying, left_out_of_copies
 from fsdpkit.runtime.fsdp.model import ShardedModel
 from fsdpkit.runtime.fsdp.modules import ShardedEntryPoints
+from fsdpkit.runtime.fsdp.tensors.assignment import for_plain_parameter
 from fsdpkit.runtime.fsdp.tensors.on_wholes import WholeView, link_to, whole_copy
 from fsdpkit.runtime.fsdp.tensors.operands import Link
 from fsdpkit.runtime.fsdp.tensors.shard import Layout, Ranks, Shard, Sharded
@@ -57,7 +58,7 @@ def apply_plan(model: nn.Module, plan: Plan, device: torch.device) -> ShardedMod
         vars(model).update(no_sync=sharded.no_sync, set_requires_gradient_sync=sharded.set_syncing)
     watch_optimizers()
     patches.allow_in_foreach(ShardedTensor)
-    patches.convert_assigned_data((Sharded, WholeView), _detached_copy)
+    patches.convert_assigned_data((Sharded, WholeView), for_plain_parameter)
     return sharded
 
 
@@ -174,7 +175,7 @@ def _take_in_new_weights(sharded: ShardedModel) -> None:
         if sharded.manages(weight := parent.get_parameter(name)):  # under another name
             continue
         _refuse_new_tie(path, weight, sharded)
-        whole = _detached_copy(weight) if isinstance(weight, Sharded | WholeView) else weight
+        whole = whole_copy(weight.detach()) if isinstance(weight, Sharded | WholeView) else weight
         gradient, value = weight.grad, from_first_rank(widen(whole), sharded.device)
         _take_over(path, parent.get_submodule(parent_of(name)), weight, value, sharded.replicas, sharded)
         weight.grad = None if gradient is None else widen(gradient)
@@ -197,8 +198,3 @@ def _refuse_new_tie(name: str, weight: Tensor, sharded: ShardedModel) -> None:
                 f"`{name}` shares its memory with `{owner.name}`, and a recipe cannot keep the two tied. For a tie, "
                 "hold one nn.Parameter and take the view in forward. For a copy, use .detach().clone()."
             )
-
-
-def _detached_copy(tensor: Tensor) -> Tensor:
-    with torch.no_grad():
-        return whole_copy(tensor)

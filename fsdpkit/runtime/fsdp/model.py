@@ -107,8 +107,11 @@ class ShardedModel(ParallelModel):
     def before_update(self, optimizer: Optimizer, weights: Sequence[torch.Tensor]) -> None:
         self.schedule.expire()
 
-    def after_update(self, weights: Sequence[torch.Tensor]) -> None:
+    def after_update(self, weights: Sequence[Any]) -> None:
         self.schedule.expire()
+        for weight in weights:
+            if (pass_on := weight._shard.after_change) is not None:
+                pass_on()
 
 
 def find_sharded(module: nn.Module) -> list[ShardedModel]:

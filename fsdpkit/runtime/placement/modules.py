@@ -47,6 +47,7 @@ class ModulePlacement(EntryPoints):
         super().install()
         setattr(self.module, torch_private.CONVERSION_METHOD, partial(_convert, self))
 
+    @torch.compiler.disable(recursive=False)
     def enter(self, name: str, method: Method, raw: Method, args: Any, kwargs: Any) -> Any:
         split = self.model
         if (current := split.open_pass()) is None:

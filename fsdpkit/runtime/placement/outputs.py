@@ -33,6 +33,8 @@ class StageOutput(Tensor):
         if name in ("grad", "backward") and any(t.is_leaf and t.requires_grad for t in tensors):
             with torch_private.subclasses_off():  # autograd needs a leaf itself, and no alias of it
                 return function(*args, **kwargs)
+        if ours is not None and (getattr(function, "__module__", None) or "").startswith("torch.distributed"):
+            return _collective(function, args, kwargs, ours.home)
         if name in _ON_THE_PLAIN_TENSOR:
             return function(*map_tensors(plain, args), **map_tensors(plain, kwargs))
         if name == "__deepcopy__":  # through `copy`, which keeps the alias alive while its id is in the memo
@@ -83,6 +85,19 @@ def plain(tensor: Tensor) -> Tensor:
         return tensor
     with torch.enable_grad(), torch_private.subclasses_off():  # backward() may be called where gradients are off
         return tensor.as_subclass(Tensor)
+
+
+@torch.no_grad()
+def _collective(function: Callable[..., Any], args: Any, kwargs: dict[str, Any], home: torch.device) -> Any:
+    """On the first GPU, which the process group and the script's own buffers are on."""
+    ours: list[Tensor] = [tensor for tensor in operands(args, kwargs) if isinstance(tensor, StageOutput)]
+    copies = {tensor: plain(tensor).to(home) for tensor in ours}
+    work = function(*map_tensors(lambda t: copies.get(t, t), args), **map_tensors(lambda t: copies.get(t, t), kwargs))
+    if isinstance(work, torch.distributed.Work):
+        work.wait()
+    for tensor, result in copies.items():
+        plain(tensor).data.copy_(result)
+    return work
 
 
 def _derived(tensor: Tensor, source: StageOutput) -> Tensor:

@@ -7,6 +7,7 @@ may do anything with them, and two things would differ from one device:
 - Weights lie on several GPUs, so a sum of their norms fails. A StageParameter brings the operands together.
 """
 
+import inspect
 from collections.abc import Callable, Iterable
 from functools import cache
 from typing import Any, Protocol
@@ -15,9 +16,11 @@ from weakref import WeakSet
 import torch
 from torch import Tensor, nn
 
+from fsdpkit.errors import FsdpkitError
 from fsdpkit.runtime import patches, torch_private
 from fsdpkit.runtime.common.nested import find_tensors, map_tensors
 from fsdpkit.runtime.common.operation_names import name_of, writes_to_first
+from fsdpkit.runtime.parallel_model import live_models
 from fsdpkit.runtime.placement.outputs import StageOutput, attract_in_place, attracting, plain
 
 
@@ -62,6 +65,17 @@ class WatchedParameter(nn.Parameter):
     def _beside(self, values: Tensor) -> Tensor:
         return values
 
+    def detach(self) -> Tensor:  # type: ignore[override]
+        """`nn.Parameter(weight)` insists on a detached tensor of the same class."""
+        if (
+            (caller := inspect.currentframe())
+            and caller.f_back
+            and caller.f_back.f_code is nn.Parameter.__new__.__code__
+        ):
+            with torch_private.subclasses_off():
+                return type(self)(super().detach())
+        return super().detach()
+
     def __deepcopy__(self, memo: dict[int, Any]) -> nn.Parameter:
         with torch_private.subclasses_off():
             return memo.setdefault(id(self), nn.Parameter(self.detach().clone(), self.requires_grad))
@@ -97,6 +111,11 @@ class StageParameter(WatchedParameter):
 
     @data.setter
     def data(self, values: Tensor) -> None:
+        if values.is_cuda and self.is_cuda and values.device != self.device and _is_a_weights_memory(values):
+            raise FsdpkitError(
+                f"A weight on {self.device} cannot share its memory with one on {values.device}. For a copy, assign "
+                ".data.clone(). For a tie, let both modules hold one nn.Parameter before the recipe."
+            )
         values = self._beside(values)
         with torch_private.subclasses_off():
             torch_private.STOCK_DATA.__set__(self, values)
@@ -132,6 +151,13 @@ def give_class(weights: Iterable[nn.Parameter], kind: type[nn.Parameter]) -> Non
                 torch_private.set_class(gradient, Tensor)
                 vars(gradient).clear()
             torch_private.set_class(weight, kind)
+
+
+def _is_a_weights_memory(values: Tensor) -> bool:
+    with torch_private.subclasses_off():
+        weights = (each for model in live_models for module in model.modules for each in module.parameters(False))
+        storage = values.untyped_storage()
+        return torch_private.storage_users(values) > 1 and any(each.untyped_storage() is storage for each in weights)
 
 
 def _as_output(tensor: Tensor) -> Tensor:

@@ -5,8 +5,6 @@ weight.data = average     # the weight takes the average's Shard, and `backup` k
 weight.data = backup      # and back
 """
 
-from weakref import ref
-
 import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
@@ -14,6 +12,7 @@ from torch.distributed.tensor import DTensor
 from fsdpkit.errors import FsdpkitError
 from fsdpkit.runtime import torch_private
 from fsdpkit.runtime.distributed.agreement import mean_over_ranks
+from fsdpkit.runtime.fsdp.tensors.mirrors import mirror
 from fsdpkit.runtime.fsdp.tensors.on_wholes import WholeView, link_to, whole_copy
 from fsdpkit.runtime.fsdp.tensors.operands import Link, agree, is_each_ranks_own
 from fsdpkit.runtime.fsdp.tensors.shard import Shard, Sharded, Whole, meet_before_collective
@@ -48,7 +47,7 @@ def assign_data(tensor: Sharded, values: Tensor) -> None:
             rows = torch.where(rows == old.current().to(rows.dtype), old.local, rows)
         shard = Shard(rows.contiguous(), old.layout)
         if not is_rounded:
-            _keep_tied(values, shard, has_other_users)
+            _keep_tied(values, whole, shard, has_other_users)
     shard.is_gradient |= old.is_gradient
     if weight is not None:
         weight.rebind(shard, whole)
@@ -76,8 +75,16 @@ def as_gradient(weight: Sharded, gradient: Tensor) -> Tensor:
         meet_before_collective(f"a gradient of {tuple(weight.shape)}")
         whole = mean_over_ranks(whole, mesh.device_type)
     shard = Shard(like.layout.my_rows(whole).to(like.local.device, copy=True).contiguous(), like.layout, True)
-    _keep_tied(gradient, shard, has_other_users)
+    _keep_tied(gradient, whole, shard, has_other_users)
     return _over(weight, shard)
+
+
+def for_plain_parameter(values: Tensor) -> Tensor:
+    """What a plain parameter gets when `values` are assigned to its `.data`."""
+    plain = _plain(values)
+    if isinstance(values, Sharded) and values._shard.owners:
+        mirror(plain, values._shard)
+    return plain
 
 
 def _over(like: Sharded, shard: Shard) -> Sharded:
@@ -118,27 +125,11 @@ def _has_other_users(values: Tensor) -> bool:
     return type(values) is Tensor and values.layout is torch.strided and torch_private.storage_users(values) > 1
 
 
-def _keep_tied(values: Tensor, shard: Shard, has_other_users: bool) -> None:
+def _keep_tied(values: Tensor, agreed: Tensor, shard: Shard, has_other_users: bool) -> None:
     """The script may go on using the plain tensor that it assigned, which on one device is now the same memory."""
-    if type(values) is not Tensor or values.requires_grad or values.is_inference():
+    if type(values) is not Tensor or values.requires_grad or values.is_inference() or not values.is_contiguous():
         return
-    if has_other_users and values.device == shard.local.device and values.is_contiguous():
-        _follow_memory(shard.layout.my_rows(values), shard)
+    values.data.copy_(agreed)
+    if has_other_users:
+        mirror(values, shard)
     link_to(values, Link(shard, whole=Whole(values.data, shard, shard.version)))
-
-
-def _follow_memory(rows: Tensor, shard: Shard) -> None:
-    """For a part of a flat buffer, whose other views we cannot find. Writes go both ways for as long as it lives."""
-    storage, geometry = ref(rows.untyped_storage()), (rows.storage_offset(), rows.shape, rows.stride())
-    last_seen = rows.clone()
-
-    @torch.no_grad()
-    def exchange() -> None:
-        if (alive := storage()) is None:
-            shard.before_use = None
-            return
-        theirs = last_seen.new_empty(0).set_(alive, *geometry)  # type: ignore[call-overload]
-        shard.local.data.copy_(torch.where(theirs != last_seen, theirs, shard.local))
-        theirs.copy_(last_seen.copy_(shard.local))
-
-    shard.before_use = exchange

@@ -109,7 +109,7 @@ class Owner(Protocol):
 class Shard:
     """What a plain tensor's storage is: `detach()` and `.data` share it, and assigning `.data` exchanges it."""
 
-    __slots__ = ("before_use", "is_gradient", "layout", "local", "owners", "version")
+    __slots__ = ("__weakref__", "after_change", "before_use", "is_gradient", "layout", "local", "owners", "version")
 
     def __init__(self, local: Tensor, layout: Layout, is_gradient: bool = False) -> None:
         self.local, self.layout, self.is_gradient = local, layout, is_gradient
@@ -117,6 +117,7 @@ class Shard:
         self.version = 0
         self.owners: tuple[ref[Any], ...] = ()
         self.before_use: Callable[[], None] | None = None  # completes the values, if a part of them lies elsewhere
+        self.after_change: Callable[[], None] | None = None  # a collective that passes them on: see `mirrors.py`
 
     def current(self) -> Tensor:
         if self.before_use is not None:
@@ -133,8 +134,8 @@ class Shard:
                 owner.before_write()
 
     def end_write(self, whole: Tensor | None = None) -> None:
-        if self.before_use is not None:
-            self.before_use()
+        if self.after_change is not None and STEP.optimizer is None:
+            self.after_change()
         if self.owners and STEP.optimizer is None:
             for owner in self.live_owners():
                 owner.after_write(whole)

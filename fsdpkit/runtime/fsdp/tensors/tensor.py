@@ -220,11 +220,13 @@ def turn_into_weight(parameter: nn.Parameter, shard: Shard) -> Tensor:
     """
     former, kind = ShardedTensor.over(shard).requires_grad_(parameter.requires_grad), type(parameter)
     torch_private.exchange_contents(parameter, former)
-    torch_private.set_class(former, Tensor)
+    if not isinstance(parameter, Sharded):
+        torch_private.set_class(former, Tensor)
     torch_private.clear_gradient_hooks(former)
     torch_private.set_class(parameter, ShardedTensor if kind in (nn.Parameter, on_wholes.WholeView) else _also(kind))
     torch_private.mark_as_parameter(parameter)
-    vars(parameter).update(_shard=vars(former).pop("_shard"), _gradient=None)
+    vars(former)["_shard"] = vars(parameter).get("_shard")
+    vars(parameter).update(_shard=shard, _gradient=None)
     return former
 
 
