@@ -26,7 +26,7 @@ from fsdpkit.runtime.placement.apply import apply_split
 from fsdpkit.runtime.placement.devices import claim_devices
 from fsdpkit.runtime.refusals import refuse_wrapped
 
-_stand_ins: list[Callable[[nn.Module, Preferences], Preferences]] = []
+_interceptors: list[Callable[[nn.Module, Preferences], Preferences]] = []
 
 
 @dataclass(frozen=True)
@@ -60,8 +60,8 @@ def choose_layout(
 
     What the recipe leaves open is settled by `choice`, or by a search on its example or the loader's first batch.
     """
-    for stand_in in _stand_ins:
-        preferences = stand_in(model, preferences)
+    for interceptor in _interceptors:
+        preferences = interceptor(model, preferences)
     if preferences.plan is not None:
         refuse_misfit(preferences.plan, model, expected_ranks(), device)
     elif choice is None and device.type == "cuda" and at_launch.is_undecided(preferences):
@@ -84,9 +84,9 @@ def choose_layout(
     return Layout(dataclasses.replace(layout.plan, reasons=(*layout.plan.reasons, *reasons)), layout.devices)
 
 
-def intercept(stand_in: Callable[[nn.Module, Preferences], Preferences]) -> None:
+def intercept(interceptor: Callable[[nn.Module, Preferences], Preferences]) -> None:
     """For planning a script that has a recipe already: see each model before it is changed, and say what it gets."""
-    _stand_ins.append(stand_in)
+    _interceptors.append(interceptor)
 
 
 def _lay_out(

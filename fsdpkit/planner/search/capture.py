@@ -99,13 +99,13 @@ def run_to_first_step(script: str, arguments: Sequence[str], then: Callable[[Wor
 def _keep_to_one_gpu(seen: _Seen) -> None:
     """The script's own layout is the very thing that is being chosen."""
 
-    def stand_in(model: nn.Module, preferences: Preferences) -> Preferences:
+    def on_one_gpu(model: nn.Module, preferences: Preferences) -> Preferences:
         if seen.is_over:
             return preferences
         seen.before.setdefault(model, (copy_to_cpu(model), preferences))
         return Preferences(precision=preferences.precision, parallelism="replicate")
 
-    layout.intercept(stand_in)
+    layout.intercept(on_one_gpu)
     around(torch.multiprocessing, "spawn")(lambda _, fn, args=(), *__, **___: fn(0, *args))
     nn.DataParallel.forward = lambda wrapper, *args, **kwargs: wrapper.module(*args, **kwargs)  # type: ignore[method-assign]
 

@@ -46,7 +46,7 @@ class ReplicaReduction(GradientReduction):
         self._lock = threading.RLock()  # backward runs on a thread for each GPU
         self._backward: int | None = None  # the one whose end we wait for
         self._changed: set[nn.Parameter] = set()  # gradients that have grown since the last finish()
-        self._arrived: set[nn.Parameter] = set()  # gradients that the running backward has computed, not accumulated
+        self._accumulates = False  # whether that one is a backward(), and no autograd.grad
         self._held_back: list[tuple[Callable[..., Any], nn.Parameter]] = []
         self._has_own_gradients = False  # from autograd.grad, since the last step
         self._is_alone = False
@@ -68,7 +68,7 @@ class ReplicaReduction(GradientReduction):
             if not is_hooked and (weight.is_floating_point() or weight.is_complex()):
                 was_trainable = weight.requires_grad
                 with torch.inference_mode(False):
-                    weight.requires_grad_(True).register_hook(_Arrival(ref(self), ref(weight)))
+                    weight.requires_grad_(True).register_hook(_Arrival(ref(self)))
                     weight.register_post_accumulate_grad_hook(self._note)
                     weight.requires_grad_(was_trainable)
         self._reduce_only({weight: None for weight in self._hooked if weight.requires_grad})
@@ -136,8 +136,7 @@ class ReplicaReduction(GradientReduction):
         if self._has_own_gradients and weight in self._weights and gradient_of(weight) is not None:
             self._changed.add(weight)
 
-    def note_arrival(self, weight: nn.Parameter) -> None:
-        self._arrived.add(weight)
+    def note_arrival(self) -> None:
         if self._backward is None:
             with self._lock:
                 if self._backward is None:
@@ -149,7 +148,7 @@ class ReplicaReduction(GradientReduction):
                         self._hold_hooks_back()
 
     def end_backward(self) -> None:
-        was_returned, self._arrived = bool(self._arrived), set()
+        was_returned, self._accumulates = not self._accumulates, False
         if was_returned and not torch.is_grad_enabled():  # with a graph, they go into another backward
             self._has_own_gradients = self.drift.by_own_gradients = True
             self._expect({})
@@ -165,7 +164,7 @@ class ReplicaReduction(GradientReduction):
         with self._lock:
             if backward is not None and backward == self._backward:
                 self._buckets.take_back()
-                self._arrived, self._held_back = set(), []
+                self._accumulates, self._held_back = False, []
                 self._stop_waiting()
 
     def _stop_waiting(self) -> None:
@@ -198,7 +197,7 @@ class ReplicaReduction(GradientReduction):
         self._buckets = GradientBuckets(list(weights) if self._overlaps else [])
 
     def _note(self, weight: nn.Parameter) -> None:
-        self._arrived.discard(weight)
+        self._accumulates = True
         self._changed.add(weight)
         if self._overlaps and torch.is_grad_enabled():  # create_graph=True, and a bucket would cut that graph
             self._overlaps = False
@@ -213,12 +212,11 @@ class _Arrival:
     """A hook on a weight's gradient. `autograd.grad` runs it too, and no hook after accumulation."""
 
     reduction: "ref[ReplicaReduction]"
-    weight: "ref[nn.Parameter]"
     __torch_unserializable__ = True  # or pickling the weight would warn of it
 
     def __call__(self, _gradient: Tensor) -> None:
-        if (reduction := self.reduction()) is not None and (weight := self.weight()) is not None:
-            reduction.note_arrival(weight)
+        if (reduction := self.reduction()) is not None:
+            reduction.note_arrival()
 
 
 @dataclass(frozen=True)

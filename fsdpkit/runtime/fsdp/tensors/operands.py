@@ -166,7 +166,8 @@ class Call:
             return not torch.is_autocast_enabled(device) and all(wide(each.dtype) == each.dtype for each in others)
         if link.is_exact or link.made_in is None:  # it calls itself fp32
             return True
-        if self.name in operations.LOOKUPS or self.name in operations.PASSED_ON or "::" in self.name:
+        widens = self.name == "to" and any(each is torch.float32 for each in (*self.args, *self.kwargs.values()))
+        if not widens and (self.name in operations.LOOKUPS or self.name in operations.PASSED_ON or "::" in self.name):
             return False
         # A hand-written kernel was given a 16-bit tensor, and relies on that in its forward and in its backward.
         is_saved = torch_private.backward_id() != link.made_in and not torch.is_grad_enabled()
