@@ -6,39 +6,31 @@ begun, so when its forward is seen to mix GPUs, its context is looked for in the
 """
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from types import FrameType
 from typing import Any
 
 import torch
-from torch.autograd.function import Function, FunctionCtx
-from torch.utils.checkpoint import CheckpointFunction
+from torch.autograd.function import FunctionCtx
 
 from fsdpkit.errors import FsdpkitError
 from fsdpkit.runtime import torch_private
 
-_APPLY = inspect.unwrap(vars(Function)["apply"].__func__).__code__
 
-
-def bring_together_in_backward(new_mode: Callable[[], AbstractContextManager[Any]]) -> None:
-    """Call from inside the function's forward."""
-    forward: FrameType | None = inspect.currentframe()
-    while forward is not None and forward.f_back is not None and forward.f_back.f_code is not _APPLY:
-        forward = forward.f_back
-    if forward is None or forward.f_back is None:
-        return
-    kind, inputs = forward.f_back.f_locals["cls"], forward.f_back.f_locals["args"]
-    devices = [value.device if isinstance(value, torch.Tensor) else None for value in inputs]
-    if issubclass(kind, CheckpointFunction) or not any(getattr(value, "requires_grad", False) for value in inputs):
-        return  # a checkpoint's backward runs modules, which open a pass of their own
-    values = [part for value in forward.f_locals.values() for part in (value if type(value) is tuple else [value])]
-    context = next((value for value in values if isinstance(value, FunctionCtx)), None)
-    if context is None:
+def bring_together_in_backward(
+    operands: Sequence[torch.Tensor], new_mode: Callable[[], AbstractContextManager[Any]]
+) -> None:
+    """Call from inside the function's forward, for an operation whose `operands` were on several GPUs."""
+    context, *inputs = _arguments_of_forward() or [None]
+    if context is None and any(each.requires_grad for each in operands) and not torch_private.in_functorch():
         raise FsdpkitError(
-            f"{kind.__name__} is given tensors from several GPUs, which its backward could not use. Give the modules "
-            "whose weights it takes one GPU with placement=, or use parallelism='shard'."
+            "An autograd.Function with a setup_context is given tensors from several GPUs, which its backward could "
+            "not use. Give the modules whose weights it takes one GPU with placement=, or use parallelism='shard'."
         )
+    # A checkpoint's backward runs modules, which open a pass of their own.
+    if context is None or "apply" in vars(context) or "Checkpoint" in type(context).__name__:
+        return
+    devices = [value.device if isinstance(value, torch.Tensor) else None for value in inputs]
 
     def backward(stock: Callable[[], Any]) -> Any:
         with new_mode():
@@ -49,3 +41,15 @@ def bring_together_in_backward(new_mode: Callable[[], AbstractContextManager[Any
         )
 
     torch_private.around_backward_of(context, backward)
+
+
+def _arguments_of_forward() -> list[Any]:
+    """Those of the innermost `forward` that was given a context."""
+    frame = inspect.currentframe()
+    while (frame := frame and frame.f_back) is not None:
+        if frame.f_code.co_name == "forward":
+            names, rest, _, values = inspect.getargvalues(frame)
+            arguments = [*map(values.get, names), *(values[rest] if rest else ())]
+            if arguments and isinstance(arguments[0], FunctionCtx):
+                return arguments
+    return []

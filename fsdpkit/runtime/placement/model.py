@@ -24,7 +24,7 @@ from fsdpkit.runtime.placement.custom_functions import bring_together_in_backwar
 from fsdpkit.runtime.placement.micro_batches import MicroBatches
 from fsdpkit.runtime.placement.outputs import attracting, hand_over, plain
 from fsdpkit.runtime.placement.replicas import ReplicaReduction
-from fsdpkit.runtime.placement.transfers import TransferCache
+from fsdpkit.runtime.placement.transfers import TransferCache, operands
 from fsdpkit.runtime.placement.weights import WatchedParameter, give_class, stage_parameter
 from fsdpkit.structure.norms import is_norm
 
@@ -48,7 +48,7 @@ class Pass(TorchFunctionMode):
         strays = self.transfers.strays
         result = self.transfers.call(function, args, kwargs or {})
         if self.transfers.strays != strays and torch_private.in_custom_function():
-            bring_together_in_backward(partial(Pass, self._home, brought_autocast=False))
+            bring_together_in_backward(operands(args, kwargs or {}), partial(Pass, self._home, brought_autocast=False))
         if self.observer:
             self.observer(function, args, kwargs or {}, result)
         return result
