@@ -224,3 +224,10 @@ def test_a_model_that_is_compiled_after_the_recipe(parallelism):
     for each in (plain, torch.compile(model, backend="aot_eager")):
         each(torch.ones(4)).sum().backward()
     assert_same_gradients(plain, model)
+
+
+@two_ranks
+def test_a_clone_of_a_weight_may_change_its_shape_in_place():
+    plain, model = pair(lambda: nn.Linear(4, 5))
+    (clone := model.weight.detach().clone()).t_()
+    assert type(clone) is torch.Tensor and torch.equal(clone, plain.weight.T)

@@ -103,6 +103,7 @@ def _collective(function: Callable[..., Any], args: Any, kwargs: dict[str, Any],
 def _derived(tensor: Tensor, source: StageOutput) -> Tensor:
     """A loss or a count goes home, where loggers and collectives look for it."""
     tensor = plain(tensor)
-    if type(tensor) is Tensor and tensor.is_leaf and tensor.is_cuda and (tensor.ndim or tensor.requires_grad):
+    is_leaf = type(tensor) is Tensor and torch_private.view_base(tensor) is tensor and tensor.is_leaf
+    if is_leaf and tensor.is_cuda and (tensor.ndim or tensor.requires_grad):
         return attract_in_place(tensor, source.home)  # an alias of it would be no leaf
     return attracting(tensor.to(source.home) if tensor.is_cuda and not tensor.ndim else tensor, source.home)

@@ -114,6 +114,12 @@ class Call:
         for whole, operand in changed.items():
             shard, values = whole.shard, whole.values.data
             if operand.base.shape != shard.layout.shape or not operand.base.is_contiguous():
+                if isinstance(operand.given, Sharded) and not (shard.owners or shard.is_gradient):
+                    # The script's own tensor, such as a clone, goes on as a plain one.
+                    torch_private.exchange_contents(operand.given, operand.plain.clone())
+                    torch_private.set_class(operand.given, Tensor)
+                    vars(operand.given).clear()
+                    continue
                 raise FsdpkitError(
                     f"{self.name}() would change the shape of a sharded tensor of {tuple(shard.layout.shape)} in "
                     "place. Change shapes before the recipe is applied, or use the method without the underscore."
