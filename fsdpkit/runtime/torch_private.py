@@ -6,6 +6,7 @@ from collections import OrderedDict
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from importlib import import_module
+from types import CodeType
 from typing import Any, NoReturn, TypeVar
 
 import torch
@@ -19,6 +20,7 @@ from torch.utils import _foreach_utils
 from fsdpkit.errors import FsdpkitError
 
 T = TypeVar("T", bound=torch.Tensor)
+F = TypeVar("F", bound=Callable[..., Any])
 
 NOT_IN_BACKWARD = -1
 # Calling a module runs this method, which then looks up `forward`.
@@ -239,3 +241,20 @@ def can_recompute() -> bool:
 def module_being_called() -> Any:
     """For what stands in for CALL_METHOD on an instance, and so is not told whose call it serves."""
     return sys._getframe(2).f_locals.get("self")
+
+
+def never_traced(function: F) -> F:
+    """As `torch.compiler.disable`, which costs microseconds at each call even where nothing is being compiled."""
+    disabled, is_compiler_on = torch.compiler.disable(function), torch._C._dynamo.eval_frame.get_eval_frame_callback
+
+    def call(*args: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling() or is_compiler_on():
+            return disabled(*args)
+        return function(*args)
+
+    return call  # type: ignore[return-value]
+
+
+def calling_code() -> CodeType:
+    """That which called our caller. A frame that a function keeps of itself would keep all tensors on the stack."""
+    return sys._getframe(2).f_code

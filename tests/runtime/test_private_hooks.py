@@ -133,6 +133,13 @@ def test_can_recompute():
             assert not torch_private.can_recompute()
 
 
+def test_never_traced():
+    seen = []
+    look = torch_private.never_traced(lambda x: seen.append(torch.compiler.is_compiling()) or x + 1)
+    assert torch.compile(lambda x: look(2 * x), backend="eager")(torch.ones(())) == 3 == look(2)
+    assert seen == [False, False]
+
+
 def test_subclasses_off():
     with torch_private.subclasses_off():
         assert not torch_private.subclasses_are_on()

@@ -223,7 +223,7 @@ def test_a_model_that_is_compiled_after_the_recipe(parallelism):
     plain, model = pair(lambda: nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 4)), parallelism=parallelism)
     for each in (plain, torch.compile(model, backend="aot_eager")):
         each(torch.ones(4)).sum().backward()
-    assert_same_gradients(plain, model)
+    torch.testing.assert_close(*([whole(weight.grad) for weight in each.parameters()] for each in (plain, model)))
 
 
 @two_ranks

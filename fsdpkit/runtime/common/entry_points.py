@@ -22,6 +22,7 @@ from torch import nn
 
 from fsdpkit.errors import FsdpkitError
 from fsdpkit.runtime import torch_private
+from fsdpkit.runtime.common.inventory import Inventory
 from fsdpkit.runtime.common.nested import find_tensors
 from fsdpkit.runtime.parallel_model import ATTRIBUTE, ParallelModel, live_models
 from fsdpkit.structure.paths import join
@@ -65,6 +66,7 @@ class EntryPoints:
         EntryPoints.install(twin)
         return twin
 
+    @torch.compiler.disable
     def wrap_methods(self) -> None:
         """Again whenever one may have been replaced. See Note [Replaced methods]."""
         module, attributes = self.module, vars(self.module)
@@ -79,6 +81,10 @@ class EntryPoints:
         """Call `method`, which is `raw` with the module's transforms around it."""
         return method(*args, **kwargs)
 
+    @torch_private.never_traced
+    def note_inner_call(self) -> None:
+        self.opened_pass = torch_private.in_backward()
+
     def computes(self, name: str, args: Any, kwargs: Any) -> bool:
         """A method that is given no tensor, like configure_optimizers(), opens no pass."""
         return name == "forward" or next(find_tensors((args, kwargs)), None) is not None
@@ -87,6 +93,13 @@ class EntryPoints:
 def may_train() -> bool:
     """Whether a backward may follow a pass that begins now. Reentrant checkpointing runs it without gradients."""
     return torch.is_grad_enabled() or torch_private.in_custom_function()
+
+
+def look_for_new_weights(model: Any, inventory: Inventory, take_in: Callable[[Any], None]) -> None:
+    if may_train() and not torch_private.in_functorch() and inventory.may_have_changed():
+        if any(new_weights(model)):
+            take_in(model)
+        inventory.take(model.modules, model.manages)
 
 
 def new_weights(model: ParallelModel) -> Iterator[tuple[EntryPoints, str]]:
@@ -126,7 +139,6 @@ def own_methods(cls: type) -> list[str]:
 
 
 def _unmanaged(model: ParallelModel, module: nn.Module) -> list[str]:
-    """In plain loops, since this goes over every module before every pass."""
     names = []
     for name, weight in dict.items(torch_private.parameter_table(module)):
         if weight is not None and not model.manages(weight) and _is_new(weight):
@@ -149,7 +161,7 @@ def _is_new(weight: torch.Tensor) -> bool:
 
 def _call(entry_points: EntryPoints, /, *args: Any, **kwargs: Any) -> Any:
     module = entry_points.module
-    caller = module if torch.compiler.is_compiling() else torch_private.module_being_called()
+    caller = module if torch.compiler.is_dynamo_compiling() else torch_private.module_being_called()
     if caller is not module and isinstance(caller, nn.Module) and vars(caller).get(ATTRIBUTE) is entry_points:
         module, entry_points = caller, entry_points.for_shallow_copy(caller)
     if vars(module).get("forward") is not entry_points._wrapped.get("forward", entry_points):

@@ -9,9 +9,9 @@ from torch import nn
 from torch.optim import Optimizer
 
 from fsdpkit.plan.decisions import Plan
-from fsdpkit.runtime import torch_private
 from fsdpkit.runtime.common.autocast import autocast_if, needs_autocast
-from fsdpkit.runtime.common.entry_points import may_train, new_weights, refuse_torchscript
+from fsdpkit.runtime.common.entry_points import look_for_new_weights, refuse_torchscript
+from fsdpkit.runtime.common.inventory import Inventory
 from fsdpkit.runtime.common.nested import inputs_on, map_tensors, widen
 from fsdpkit.runtime.common.statistics import RunningStatistics
 from fsdpkit.runtime.common.stepping import STEP
@@ -36,7 +36,7 @@ class ShardedModel(ParallelModel):
         self.plan, self.ranks, self.device = plan, ranks, device
         self.reduction = Reduction(RunningStatistics([]), device, plan.defer_reduction)
         self.schedule = Schedule(self.reduction, plan.idle_bytes, device)
-        self._take_in_new_weights = take_in_new_weights
+        self._take_in_new_weights, self._inventory = take_in_new_weights, Inventory()
         self._evaluated: set[Hashable] = set()
 
     @property
@@ -90,8 +90,7 @@ class ShardedModel(ParallelModel):
     @torch.compiler.disable
     def _catch_up(self) -> None:
         """With what the script has added. A buffer made like an offloaded weight, such as a pruning mask, is in RAM."""
-        if may_train() and not torch_private.in_functorch() and any(new_weights(self)):
-            self._take_in_new_weights(self)
+        look_for_new_weights(self, self._inventory, self._take_in_new_weights)
         for module in self.modules if self.plan.cpu_offload else ():
             for buffer in module.buffers(recurse=False):
                 if type(buffer) is torch.Tensor and buffer.device != self.device:

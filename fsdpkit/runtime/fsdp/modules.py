@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Sequence
-from functools import partial, wraps
+from functools import wraps
 from typing import Any
 from unittest.mock import patch
 
@@ -42,13 +42,20 @@ class ShardedEntryPoints(EntryPoints):
             _save_pretrained_whole(module)
         _hold_weights_still(module, self.model.device, table)
 
-    @torch.compiler.disable(recursive=False)
     def enter(self, name: str, method: Method, raw: Method, args: Any, kwargs: Any) -> Any:
+        if not self.model.schedule.in_pass:
+            return self._enter_from_outside(name, method, raw, args, kwargs)
+        if self.opened_pass:
+            self.note_inner_call()
+        return self._compute(method, raw, args, kwargs)
+
+    @torch.compiler.disable(recursive=False)
+    def _enter_from_outside(self, name: str, method: Method, raw: Method, args: Any, kwargs: Any) -> Any:
         model = self.model
-        if model.schedule.in_pass:
-            self.opened_pass = self.opened_pass and torch_private.in_backward()
-            return self._compute(method, raw, *args, **kwargs)
-        compute = partial(self._compute, method, raw)
+
+        def compute(*args: Any, **kwargs: Any) -> Any:
+            return self._compute(method, raw, args, kwargs)
+
         if model.schedule.computing:  # in backward
             return model.repeat(compute, args, kwargs) if self.opened_pass else compute(*args, **kwargs)
         if not self.computes(name, args, kwargs):
@@ -60,7 +67,7 @@ class ShardedEntryPoints(EntryPoints):
         self.opened_pass = True
         return output
 
-    def _compute(self, method: Method, raw: Method, /, *args: Any, **kwargs: Any) -> Any:
+    def _compute(self, method: Method, raw: Method, args: Any, kwargs: Any) -> Any:
         # A parametrisation gives the module a new class, whose code then reads the weights.
         is_stock = type(self.module) is self._class and getattr(raw, "__func__", None) is self._stock_forward
         caller = self._caller if is_stock else Caller.MODEL

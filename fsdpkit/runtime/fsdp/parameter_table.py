@@ -2,10 +2,10 @@
 
 from typing import Any, NoReturn
 
-import torch
 from torch import nn
 
 from fsdpkit.errors import FsdpkitError
+from fsdpkit.runtime import torch_private
 from fsdpkit.runtime.fsdp.schedule import Schedule
 from fsdpkit.runtime.fsdp.tensors.tensor import ShardedTensor
 from fsdpkit.runtime.fsdp.unsharded import StandsForWeight
@@ -45,7 +45,7 @@ class ParameterTable(dict[str, Any]):
         raise _CannotPickle("A sharded model cannot be pickled. Save it with fsdpkit.save() or fsdpkit.export().")
 
 
-@torch.compiler.disable
+@torch_private.never_traced
 def _attribute(schedule: Schedule, parameter: nn.Parameter) -> Any:
     if schedule.computing and isinstance(parameter, ShardedTensor):
         weight = parameter._weight

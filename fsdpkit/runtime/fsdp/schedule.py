@@ -206,7 +206,7 @@ class Schedule:
     def _in_use(self) -> set[Unit]:
         return {*self._pinned, *itertools.chain(*self._calls, *self._backwards.values())}
 
-    @torch.compiler.disable
+    @torch_private.never_traced
     def _own_storage(self, output: Tensor) -> Tensor:
         """An output such as `self.positions[:length]` would die with the unit that it views."""
         if isinstance(output, StandsForWeight):
@@ -217,7 +217,7 @@ class Schedule:
             return copy_as_gathered(output)
         return output.clone() if aliases else output
 
-    @torch.compiler.disable  # tracing does not see the autograd nodes and views of the real tensors
+    @torch_private.never_traced  # tracing does not see the autograd nodes and views of the real tensors
     def _await_backward(self, results: Any, reads: Reads) -> None:
         if torch_private.in_functorch():  # whose tensors hide their nodes, and whose own backward runs no hook
             self._pinned.update(reads)

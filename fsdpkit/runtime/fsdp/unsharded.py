@@ -38,6 +38,7 @@ class StandsForWeight:
     parameter: Any
     grad_fn = None
     is_leaf = True
+    grad_dtype = property(lambda self: self.dtype)  # which torch lets only a true leaf be asked
 
     def __getattr__(self, name: str) -> Any:
         """Marks that the model keeps on its weights, such as `_no_weight_decay`."""
@@ -63,14 +64,6 @@ class WatchedParameter(StandsForWeight, WholeView):  # type: ignore[misc]
     _is_param = True
 
 
-@dataclass(frozen=True)
-class _Use:
-    """The values with which a weight took part in a graph."""
-
-    shard: Shard
-    version: int
-
-
 @dataclass(eq=False)
 class Debt:
     """The gradients that one node owes. It lives as long as the graph."""
@@ -79,7 +72,7 @@ class Debt:
     on_gradients: OnGradients
     node: Callable[[], Any] = lambda: None
     paid_in: int | None = None  # which backward last ran the node
-    uses: dict["ShardedWeight", _Use] = field(default_factory=dict)
+    uses: dict["ShardedWeight", tuple[Shard, int]] = field(default_factory=dict)  # its values then, and their version
     values_before_edit: dict["ShardedWeight", Tensor] = field(default_factory=dict)
 
     def note_edit(self, weight: "ShardedWeight") -> None:
@@ -101,7 +94,7 @@ class UnshardedParameters:
 
     def note_use(self, weight: "ShardedWeight") -> None:
         if self._is_sharded and weight not in self._debt.uses:
-            self._debt.uses[weight] = _Use(shard := weight.shard, shard.version)
+            self._debt.uses[weight] = (shard := weight.parameter._shard), shard.version
 
     def whole(self, weight: "ShardedWeight") -> Whole:
         if (whole := self._wholes.get(weight)) is None:
@@ -199,9 +192,9 @@ def _refuse_edits_since_forward(debt: Debt, gradients: Gradients) -> None:
     That is so for a weight whose `.data` was assigned, and for one that autocast would have copied. Otherwise a
     plain model's backward sees an edit too.
     """
-    for weight, use in debt.uses.items():
-        shard = weight.shard
-        if shard is use.shard and (shard.version == use.version or not weight.is_rounded):
+    for weight, (used, version) in debt.uses.items():
+        shard = weight.parameter._shard
+        if shard is used and (shard.version == version or not weight.is_rounded):
             continue
         before, dtype = debt.values_before_edit.get(weight), weight.gathered_dtype
         differs = before is None or not torch.equal(before.to(dtype), shard.local.to(dtype))

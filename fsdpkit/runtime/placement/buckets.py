@@ -46,7 +46,7 @@ class GradientBuckets:
         self._awaited = [set(bucket) for bucket in self._buckets]
         self._sent: list[tuple[dist.Work, list[Tensor]]] = []
         # The gradients as the script may still have them. A part of its flat buffer is kept alive for it.
-        self._originals: dict[Tensor, tuple[ref[Tensor], Tensor | None]] = {}
+        self._originals: dict[int, tuple[ref[Tensor], Tensor | None]] = {}
 
     def holds(self, weight: nn.Parameter) -> bool:
         """Whether its gradient has been sent, and is not back yet."""
@@ -75,7 +75,7 @@ class GradientBuckets:
             for weight, mean in zip(bucket, means, strict=True):
                 if (later := gradient_of(weight)) is not None:  # a shared weight under reentrant checkpointing
                     mean.add_(later)
-                if weight in self._originals and (original := self._originals[weight][0]()) is not None:
+                if (original := self._originals[id(weight)][0]()) is not None:
                     mean = original if original is mean else original.copy_(mean)
                 if later is not None:
                     grown.append(mean)
@@ -93,7 +93,7 @@ class GradientBuckets:
             flat, pieces = _flat_like(bucket, bucket[0].device)
             torch_private.copy_each(pieces, gradients)
         for weight, own in zip(bucket, gradients, strict=True):
-            self._originals[weight] = ref(own), None if torch_private.view_base(own) is own else own
+            self._originals[id(weight)] = ref(own), None if torch_private.view_base(own) is own else own
             set_gradient(weight, None)
         self._sent.append((dist.all_reduce(flat.div_(dist.get_world_size()), async_op=True), pieces))
 

@@ -7,7 +7,7 @@ second case the mean, which is the update for the whole batch.
 """
 
 import logging
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 import torch
 import torch.distributed as dist
@@ -24,7 +24,7 @@ class Drift:
     def __init__(self, home: torch.device) -> None:
         self.by_own_gradients = False
         self._home = home
-        self._writes: dict[Tensor, int] = {}  # as torch had counted them when the ranks last agreed
+        self._writes: dict[int, int] = {}  # by the weight's id, as torch had counted them when the ranks last agreed
         self._first_checksums: dict[Tensor, Tensor] = {}  # for writes through `.data`, which it does not count
         self._is_alone = False
 
@@ -33,8 +33,8 @@ class Drift:
         self.note_update(weights)
         self._first_checksums = {weight: _checksum(weight) for weight in weights}
 
-    def note_update(self, weights: Iterable[Tensor]) -> None:
-        self._writes.update((weight, torch_private.write_count(weight)) for weight in weights)
+    def note_update(self, weights: Collection[Tensor]) -> None:
+        self._writes.update(zip(map(id, weights), map(torch_private.write_count, weights), strict=True))
 
     def remove(self, weights: Sequence[nn.Parameter]) -> None:
         if self._is_alone or not (self.by_own_gradients or self._were_written(weights)):
@@ -54,15 +54,15 @@ class Drift:
         take_first_ranks([weight.data for weight, share in zip(weights, differs, strict=True) if share], self._home)
         self.note_update(weights)
 
-    def remove_before_saving(self) -> None:
+    def remove_before_saving(self, weights: Sequence[nn.Parameter]) -> None:
         """Only what `autograd.grad` has caused. A script may put other weights in on rank 0 alone, to save those."""
         if self.by_own_gradients:
-            self.remove(list(self._writes))  # type: ignore[arg-type]
+            self.remove(weights)
 
     def _were_written(self, weights: Sequence[nn.Parameter]) -> bool:
         first, self._first_checksums = self._first_checksums, {}
-        counts = [(weight, torch_private.write_count(weight)) for weight in weights]
-        if [weight for weight, count in counts if self._writes.setdefault(weight, count) != count]:
+        counts = list(map(torch_private.write_count, weights))
+        if list(map(self._writes.setdefault, map(id, weights), counts)) != counts:
             return True
         changes = [(_checksum(weight).to(self._home) - old.to(self._home)).abs() for weight, old in first.items()]
         return bool(changes) and bool(torch.stack(changes).max() > 0)

@@ -14,7 +14,8 @@ from torch.overrides import TorchFunctionMode
 from fsdpkit.plan.decisions import SplitPlan
 from fsdpkit.runtime import patches, torch_private
 from fsdpkit.runtime.common.autocast import autocast_if, needs_autocast
-from fsdpkit.runtime.common.entry_points import may_train, new_weights
+from fsdpkit.runtime.common.entry_points import look_for_new_weights, may_train
+from fsdpkit.runtime.common.inventory import Inventory
 from fsdpkit.runtime.common.nested import inputs_on, map_tensors, widen
 from fsdpkit.runtime.common.optimizers import COUNTERS
 from fsdpkit.runtime.common.stepping import STEP
@@ -85,7 +86,7 @@ class SplitModel(ParallelModel):
         self.plan, self.devices, self.device = plan, devices, devices[0]
         self.reduction = ReplicaReduction(self.device, overlaps=plan.gpus == 1, restyle=self.restyle)
         self.micro_batches = MicroBatches(plan.micro_batches, devices)
-        self._take_in_new_weights = take_in_new_weights
+        self._take_in_new_weights, self._inventory = take_in_new_weights, Inventory()
         self._weights: dict[nn.Parameter, None] | None = None
         self._norms: list[nn.Module] = []
         self._kind: type[nn.Parameter] = nn.Parameter
@@ -192,8 +193,9 @@ class SplitModel(ParallelModel):
         # Any other library's optimizer may compute across weights too.
         if type(optimizer).__module__.startswith("torch.") or torch_private.compiles_its_step(optimizer):
             self._use_plain_weights(True)
-        for group in optimizer.param_groups:
-            for weight in filter(self.manages, group["params"]):
+        ours = set(map(id, weights))
+        for group in optimizer.param_groups if self.device.type == "cuda" else ():
+            for weight in (weight for weight in group["params"] if id(weight) in ours):
                 _follow(optimizer, weight, group)
 
     def after_update(self, weights: Sequence[torch.Tensor]) -> None:
@@ -207,12 +209,10 @@ class SplitModel(ParallelModel):
     @torch.compiler.disable
     def _prepare_for_forward(self) -> None:
         STEP.forget()
-        trains = may_train()
-        if trains and not torch_private.in_functorch() and any(new_weights(self)):
-            self._take_in_new_weights(self)
+        look_for_new_weights(self, self._inventory, self._take_in_new_weights)
         if rank_and_count()[1] > 1:
             self.reduction.watch(self.weights, self._norms)
-            if trains or self.reduction.drift.by_own_gradients:
+            if may_train() or self.reduction.drift.by_own_gradients:
                 self.reduction.drift.remove(list(self.weights))
 
 

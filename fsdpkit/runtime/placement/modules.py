@@ -47,20 +47,12 @@ class ModulePlacement(EntryPoints):
         super().install()
         setattr(self.module, torch_private.CONVERSION_METHOD, partial(_convert, self))
 
-    @torch.compiler.disable(recursive=False)
     def enter(self, name: str, method: Method, raw: Method, args: Any, kwargs: Any) -> Any:
         split = self.model
         if (current := split.open_pass()) is None:
-            if self.is_parked or not self.computes(name, args, kwargs):
-                return method(*args, **kwargs)
-            self.wrap_methods()
-            is_scripts = self.opened_pass or not torch_private.in_backward()
-            output = split.run(
-                lambda *now, **named: self.enter(name, method, raw, now, named), args, kwargs, is_scripts
-            )
-            self.opened_pass = is_scripts
-            return output
-        self.opened_pass = self.opened_pass and current.is_recomputing
+            return self._enter_from_outside(name, method, raw, args, kwargs)
+        if self.opened_pass:
+            self.note_inner_call()
         if name != "forward":
             return method(*args, **kwargs)
         if not self.is_whole:
@@ -70,6 +62,18 @@ class ModulePlacement(EntryPoints):
         if current.stage == self.stage or split.plan.gpus == 1:
             return method(*args, **kwargs)
         return self.run_on_stage(current, method, getattr(raw, "__func__", raw), args, kwargs)
+
+    @torch.compiler.disable(recursive=False)
+    def _enter_from_outside(self, name: str, method: Method, raw: Method, args: Any, kwargs: Any) -> Any:
+        if self.is_parked or not self.computes(name, args, kwargs):
+            return method(*args, **kwargs)
+        self.wrap_methods()
+        is_scripts = self.opened_pass or not torch_private.in_backward()
+        output = self.model.run(
+            lambda *now, **named: self.enter(name, method, raw, now, named), args, kwargs, is_scripts
+        )
+        self.opened_pass = is_scripts
+        return output
 
     @property
     def device(self) -> torch.device:
@@ -100,6 +104,7 @@ class ModulePlacement(EntryPoints):
                 return value
 
             args, kwargs = bring(args), {name: bring(value) for name, value in kwargs.items()}
+            del bring  # it refers to itself, and so would keep `arrivals` until garbage is collected
             transfers.drop_large_copies(but=[moved for _, moved, _ in arrivals])
             kind = self._kind_of_call(id(code), args, kwargs)
         is_known = kind is not None and (

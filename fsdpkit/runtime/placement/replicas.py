@@ -41,6 +41,8 @@ class ReplicaReduction(GradientReduction):
         self._home, self._overlaps, self._restyle = home, overlaps, restyle
         self.drift = Drift(home)
         self._hooked: dict[nn.Parameter, None] = {}
+        self._hook_tables: list[dict[int, Any]] = []  # their hooks after accumulation
+        self._trainable: list[bool] = []  # of each, when we last looked
         self._weights: dict[nn.Parameter, None] = {}  # those that train
         self._statistics = RunningStatistics([])
         self._lock = threading.RLock()  # backward runs on a thread for each GPU
@@ -60,10 +62,10 @@ class ReplicaReduction(GradientReduction):
     def needs_watching(self) -> bool:
         return (bool(self._changed) or self._has_own_gradients) and self._backward is None and not self._is_alone
 
-    def hook_into(self, weights: Iterable[nn.Parameter]) -> None:
+    def hook_into(self, weights: dict[nn.Parameter, None]) -> None:
         """Frozen ones too, which a script may unfreeze and use with no pass in between."""
-        known, self._hooked = self._hooked, dict.fromkeys(weights)
-        for weight in self._hooked if known.keys() != self._hooked.keys() else ():
+        is_new, self._hooked = weights is not self._hooked, weights
+        for weight in weights if is_new else ():
             is_hooked = self._note in (torch_private.gradient_hooks(weight)[1] or {}).values()
             if not is_hooked and (weight.is_floating_point() or weight.is_complex()):
                 was_trainable = weight.requires_grad
@@ -71,14 +73,20 @@ class ReplicaReduction(GradientReduction):
                     weight.requires_grad_(True).register_hook(_Arrival(ref(self)))
                     weight.register_post_accumulate_grad_hook(self._note)
                     weight.requires_grad_(was_trainable)
-        self._reduce_only({weight: None for weight in self._hooked if weight.requires_grad})
+        if is_new:
+            self._trainable, tables = [], (torch_private.gradient_hooks(weight)[1] for weight in weights)
+            self._hook_tables = [table for table in tables if table is not None]
+        self._follow_freezing(keep={})
 
-    def _reduce_only(self, weights: dict[nn.Parameter, None]) -> None:
-        if weights.keys() != self._weights.keys():
-            self._weights = weights
-            self._expect(weights)
+    def _follow_freezing(self, keep: dict[nn.Parameter, None]) -> None:
+        if (trainable := [weight.requires_grad for weight in self._hooked]) != self._trainable:
+            weights = {weight: None for weight in self._hooked if weight in keep or weight.requires_grad}
+            self._trainable = trainable if len(weights) == sum(trainable) else []
+            if weights.keys() != self._weights.keys():
+                self._weights = weights
+                self._expect(weights)
 
-    def watch(self, weights: Iterable[nn.Parameter], norms: Sequence[nn.Module]) -> None:
+    def watch(self, weights: dict[nn.Parameter, None], norms: Sequence[nn.Module]) -> None:
         """Before each pass, since weights may have been unfrozen or replaced, and a backward may have failed."""
         self.abandon(self._backward)
         self.hook_into(weights)
@@ -117,7 +125,7 @@ class ReplicaReduction(GradientReduction):
         self._restyle()
 
     def agree_before_saving(self) -> None:
-        self.drift.remove_before_saving()
+        self.drift.remove_before_saving(list(self._hooked))
         if self._statistics.drifted:
             wait_for_all_ranks()
             in_buckets(self._statistics.take_drifted(), self._home, average)
@@ -144,7 +152,7 @@ class ReplicaReduction(GradientReduction):
                     _in_backward.append(ref(self))
                     torch_private.after_backward(_AfterBackward(self, self._backward))
                     with torch_private.subclasses_off():
-                        self._reduce_only({w: None for w in self._hooked if w in self._weights or w.requires_grad})
+                        self._follow_freezing(keep=self._weights)
                         self._hold_hooks_back()
 
     def end_backward(self) -> None:
@@ -181,8 +189,7 @@ class ReplicaReduction(GradientReduction):
         return not self._is_alone
 
     def _hold_hooks_back(self) -> None:
-        for weight in self._weights:
-            hooks = torch_private.gradient_hooks(weight)[1]
+        for hooks in self._hook_tables:
             for key, hook in list(hooks.items()) if len(hooks) > 1 else ():
                 if not isinstance(hook, _HeldBack) and hook != self._note:
                     hooks[key] = _HeldBack(ref(self), hook)

@@ -7,7 +7,6 @@ may do anything with them, and two things would differ from one device:
 - Weights lie on several GPUs, so a sum of their norms fails. A StageParameter brings the operands together.
 """
 
-import inspect
 from collections.abc import Callable, Iterable
 from functools import cache
 from typing import Any, Protocol
@@ -34,11 +33,16 @@ watchers: WeakSet[GradientWatcher] = WeakSet()
 
 def gradient_of(weight: Tensor) -> Tensor | None:
     """As it is now, whatever class the weight has."""
+    if type(weight) is nn.Parameter:
+        return weight.grad
     with torch_private.subclasses_off():
         return torch_private.STOCK_GRAD.__get__(weight)
 
 
 def set_gradient(weight: Tensor, gradient: Tensor | None) -> None:
+    if type(weight) is nn.Parameter:
+        torch_private.STOCK_GRAD.__set__(weight, gradient)
+        return
     with torch_private.subclasses_off():
         torch_private.STOCK_GRAD.__set__(weight, gradient)
 
@@ -67,11 +71,7 @@ class WatchedParameter(nn.Parameter):
 
     def detach(self) -> Tensor:  # type: ignore[override]
         """`nn.Parameter(weight)` insists on a detached tensor of the same class."""
-        if (
-            (caller := inspect.currentframe())
-            and caller.f_back
-            and caller.f_back.f_code is nn.Parameter.__new__.__code__
-        ):
+        if torch_private.calling_code() is nn.Parameter.__new__.__code__:
             with torch_private.subclasses_off():
                 return type(self)(super().detach())
         return super().detach()

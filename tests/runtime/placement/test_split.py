@@ -1,6 +1,7 @@
 """A split model against the plain one, weight by weight, on virtual GPUs."""
 
 import copy
+import gc
 import io
 import pickle
 import random
@@ -339,3 +340,16 @@ def test_micro_batches_leave_a_training_batchnorm_the_whole_batch():
     plain, split = split_pair(StemAndPairs, micro_batches=2)
     assert "Batches are not cut" in str(fsdpkit.describe(split))
     assert_trains_alike(plain, split, CASES["stem_and_pairs"])
+
+
+def test_a_checkpointed_step_leaves_no_activations_to_the_garbage_collector():
+    _, split = split_pair(StemAndPairs, activation_checkpointing=True)
+    images, held = torch.randn(64, 3, 8, 8, device="cuda"), []
+    gc.collect(), gc.disable()
+    try:
+        for _ in range(3):
+            split(images).sum().backward()
+            held.append(sum(map(torch.cuda.memory_allocated, range(torch.cuda.device_count()))))
+    finally:
+        gc.enable()
+    assert held[2] == held[1]
