@@ -18,6 +18,7 @@ from fsdpkit.runtime.common.entry_points import EntryPoints, Method, Wrapper
 from fsdpkit.runtime.common.nested import find_tensors
 from fsdpkit.runtime.placement.model import Pass, SplitModel
 from fsdpkit.runtime.placement.randomness import RandomStates
+from fsdpkit.runtime.placement.transfers import TransferCache
 
 Conversion = Callable[[Tensor], Tensor]
 
@@ -91,20 +92,8 @@ class ModulePlacement(EntryPoints):
         with current.looking_away():
             self._repeat_randomness(current, (args, kwargs))
             arrivals: list[tuple[Tensor, Tensor, int]] = []
-
-            def bring(value: Any) -> Any:
-                if isinstance(value, tuple):
-                    members = [bring(member) for member in value]
-                    if all(new is old for new, old in zip(members, value, strict=True)):
-                        return value
-                    return type(value)(*members) if hasattr(value, "_fields") else type(value)(members)
-                if isinstance(value, Tensor) and (moved := transfers.bring(value, device)) is not value:
-                    arrivals.append((value, moved, torch_private.write_count(moved)))
-                    return moved
-                return value
-
+            bring = partial(_bring, transfers, device, arrivals)
             args, kwargs = bring(args), {name: bring(value) for name, value in kwargs.items()}
-            del bring  # it refers to itself, and so would keep `arrivals` until garbage is collected
             transfers.drop_large_copies(but=[moved for _, moved, _ in arrivals])
             kind = self._kind_of_call(id(code), args, kwargs)
         is_known = kind is not None and (
@@ -152,6 +141,21 @@ class ModulePlacement(EntryPoints):
         if arriving.layout is torch.strided and not torch_private.in_functorch():
             repeat = self._random_states.rewind if current.is_recomputing else self._random_states.keep
             repeat(arriving, self.device)
+
+
+def _bring(
+    transfers: TransferCache, device: torch.device, arrivals: list[tuple[Tensor, Tensor, int]], value: Any
+) -> Any:
+    """No closure, since one that calls itself would keep `arrivals` until garbage is collected."""
+    if isinstance(value, tuple):
+        members = [_bring(transfers, device, arrivals, member) for member in value]
+        if all(new is old for new, old in zip(members, value, strict=True)):
+            return value
+        return type(value)(*members) if hasattr(value, "_fields") else type(value)(members)
+    if isinstance(value, Tensor) and (moved := transfers.bring(value, device)) is not value:
+        arrivals.append((value, moved, torch_private.write_count(moved)))
+        return moved
+    return value
 
 
 def _convert(placement: ModulePlacement, conversion: Conversion, *args: Any, **kwargs: Any) -> Any:
