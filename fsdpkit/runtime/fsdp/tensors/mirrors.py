@@ -5,19 +5,21 @@ that memory, which cannot be found. So for as long as it lives, each rank looks 
 uses the shard, and all ranks gather into it after they have changed the shard.
 """
 
+from typing import Any
 from weakref import ref
 
 import torch
 from torch import Tensor
 
 from fsdpkit.runtime import torch_private
+from fsdpkit.runtime.distributed.agreement import mean_over_ranks
 from fsdpkit.runtime.distributed.barrier import all_ranks_come
 from fsdpkit.runtime.fsdp.tensors.shard import Shard
 
 
 class _Mirror:
     def __init__(self, plain: Tensor, shard: Shard) -> None:
-        self._storage = plain.untyped_storage()  # kept until its last changes have been taken
+        self._storage: Any = plain.untyped_storage()  # kept until its last changes have been taken
         self._geometry = plain.storage_offset(), plain.shape, plain.stride()
         self._shard, self._last_seen = ref(shard), shard.layout.my_rows(plain.detach()).clone()
 
@@ -32,17 +34,25 @@ class _Mirror:
             shard.local.data.copy_(torch.where(rows != self._last_seen, rows, shard.local))
             self._last_seen.copy_(rows)
             if is_abandoned:
-                shard.before_use = shard.after_change = None
+                shard.before_use = self._storage = None
 
     @torch.no_grad()
     def give_changes(self) -> None:
+        """Ranks let go of the memory at different times, so they stop coming here only when all of them have."""
         if (shard := self._shard()) is None:
             return
-        if shard.layout.parts == 1 or all_ranks_come("share memory", str(tuple(shard.layout.shape))):
-            self._plain().copy_(shard.layout.gather(shard.local))
-            self._last_seen.copy_(shard.local)
-        else:  # the other ranks have let go of theirs
+        layout, is_needed = shard.layout, self._storage is not None
+        if layout.parts > 1:
+            own = torch.tensor(float(is_needed))
+            all_came = all_ranks_come("share memory", str(tuple(layout.shape)))
+            is_needed = all_came and bool(mean_over_ranks(own, layout.mesh.device_type) > 0)
+        if not is_needed:
             shard.before_use = shard.after_change = None
+            return
+        whole = layout.gather(shard.local)
+        if self._storage is not None:
+            self._plain().copy_(whole)
+            self._last_seen.copy_(shard.local)
 
 
 def mirror(plain: Tensor, shard: Shard) -> None:
