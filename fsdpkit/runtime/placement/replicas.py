@@ -141,7 +141,9 @@ class ReplicaReduction(GradientReduction):
             self._restyle()
 
     def after_gradient_assignment(self, weight: nn.Parameter) -> None:
-        if self._has_own_gradients and weight in self._weights and gradient_of(weight) is not None:
+        if self._has_own_gradients and weight in self._weights and (gradient := gradient_of(weight)) is not None:
+            if 0 in gradient.stride():  # autograd.grad may return an expanded tensor, which cannot be averaged in place
+                set_gradient(weight, gradient.contiguous())
             self._changed.add(weight)
 
     def note_arrival(self) -> None:

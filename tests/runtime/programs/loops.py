@@ -70,7 +70,11 @@ def chosen_inputs(run):
 
 def penalties(run):
     loss, weights = run.loss(), run.trainable()
-    l1, l2 = sum(weight.abs().sum() for weight in weights), torch.stack([weight.norm() for weight in weights]).sum()
+    # Not around zero, where a bias whose true gradient is zero would take the sign of its rounding errors.
+    l1, l2 = (
+        sum((weight - 0.123).abs().sum() for weight in weights),
+        torch.stack([weight.norm() for weight in weights]).sum(),
+    )
     gram = (weight := run.stack.blocks[0].inner[0].weight).T @ weight
     (loss + 1e-3 * l1 + 1e-2 * l2 + (gram - torch.eye(WIDTH, device=run.device)).square().mean()).backward()
 
