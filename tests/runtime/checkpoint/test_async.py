@@ -1,6 +1,7 @@
 """`save_async` returns before the files are written, saves the state of its call, and loses no failure."""
 
 import copy
+import gc
 import os
 import threading
 from concurrent.futures import Future, wait
@@ -114,6 +115,7 @@ def test_on_gpus_whose_process_group_has_only_nccl(tmp_path):
     dist.init_process_group("nccl")
     model = recipes.auto(**TIGHT).apply(StemAndPairs())
     train(model, optimizer := adamw(model), CASE, [0])
+    gc.collect()  # or what earlier tests left may be freed during the save
     expected, before = fsdpkit.full_state_dict(model), torch.cuda.memory_allocated()
     future = fsdpkit.save_async(folder, model, optimizer)
     assert torch.cuda.memory_allocated() == before
